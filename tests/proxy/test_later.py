@@ -6,6 +6,7 @@ from tests.wire import END, SSE, begin, call, chunk, event, hang, next_event, ou
 IN_SESSION = HEADERS | {"Mcp-Session-Id": "s1"}
 PRIMED = chunk(b"id: e1\ndata:\n\n")
 PASS = ("PASS", "result", True)
+RANDOM_ID = "786512e2-9e0d-44bd-8f29-789f320fe840"
 
 
 def ask(sidecar, server, request, parts, headers=HEADERS):
@@ -33,6 +34,11 @@ def test_result_on_a_resumed_stream_settles_the_call(sidecar, server):
     assert resumed.body == event(result(), "e2")
     assert story(sidecar, 2) == [("PENDING", "resumable", None), PASS]
     assert "sidecar_tracked_calls 0.0" in sidecar.metrics()
+
+    for request in (call(), rpc("ping")):  # With one id, so the answer may be either's.
+        ask(sidecar, server, request, [SSE, PRIMED, END], IN_SESSION)
+    ask(sidecar, server, None, [SSE, chunk(event(result())), END], IN_SESSION | {"Last-Event-ID": "e1"})
+    assert outcome_of(sidecar.receipts("outcome", 4)[-1]) == ("UNKNOWN", "expired", None)
 
 
 def test_what_is_tracked_ends_with_its_session_or_expires(run_sidecar, server):
@@ -76,6 +82,23 @@ def test_task_of_2025_is_settled_by_its_result_and_is_its_callers_alone(sidecar,
     ask(sidecar, server, rpc("tasks/get", taskId="t1"), result(taskId="t1", status="completed"))
     ask(sidecar, server, rpc("tasks/result", taskId="t1"), [SSE, chunk(event(result(isError=True))), END])
     assert story(sidecar, 2) == [("PENDING", "task", None), ("FAIL", "tool_error", True)]
+
+
+def test_task_id_that_two_sessions_share_settles_each_ones_own_call(sidecar, server):
+    first, second = (HEADERS | {"Mcp-Session-Id": name} for name in ("s1", "s2"))
+    for name in ("s1", "s2"):
+        ask(sidecar, server, rpc("initialize"), response(result(), headers=[f"Mcp-Session-Id: {name}"]))
+    for task in ("1", f"{1:032}"):
+        ask(sidecar, server, call(), result(task={"taskId": task}), first)
+        early = rpc("notifications/tasks/status", None, taskId=task, status="failed")
+        ask(sidecar, server, call(), [SSE, chunk(event(early) + event(result(task={"taskId": task}))), END], second)
+        for _ in range(2):
+            ask(sidecar, server, rpc("tasks/result", taskId=task), result(), first)
+        ask(sidecar, server, rpc("tasks/result", taskId=task), result(isError=True), second)
+    ask(sidecar, server, call(), result(task={"taskId": RANDOM_ID}), first)
+    ask(sidecar, server, rpc("tasks/result", taskId=RANDOM_ID), result(), second)
+    last = {receipt["call"]: outcome_of(receipt) for receipt in sidecar.receipts("outcome", 10)}
+    assert list(last.values()) == [PASS, ("FAIL", "tool_error", True)] * 2 + [PASS]
 
 
 def test_task_of_the_extension_is_settled_by_its_state(sidecar, server):
@@ -132,12 +155,12 @@ def test_result_of_a_cancelled_call_is_seen_on_a_resumed_stream(sidecar, server)
 
 
 def test_refused_question_about_a_task_is_not_its_outcome(sidecar, server):
-    ask(sidecar, server, call(), result(task={"taskId": "t1"}))
+    ask(sidecar, server, call(), result(task={"taskId": RANDOM_ID}))
     for code in (-32600, -32601, -32602):
-        ask(sidecar, server, rpc("tasks/result", taskId="t1"), {"id": 1, "error": {"code": code}})
+        ask(sidecar, server, rpc("tasks/result", taskId=RANDOM_ID), {"id": 1, "error": {"code": code}})
     open_session(sidecar, server)
-    ask(sidecar, server, rpc("tasks/result", taskId="t1"), {"id": 1, "error": {"code": -32603}}, IN_SESSION)
-    ask(sidecar, server, rpc("tasks/result", taskId="t1"), result())
+    ask(sidecar, server, rpc("tasks/result", taskId=RANDOM_ID), {"id": 1, "error": {"code": -32603}}, IN_SESSION)
+    ask(sidecar, server, rpc("tasks/result", taskId=RANDOM_ID), result())
     assert story(sidecar, 2) == [("PENDING", "task", None), PASS]
 
     ask(sidecar, server, call(), result(task={"taskId": "t2"}))

@@ -5,13 +5,13 @@ no open reply is watching is `waiting`: those are bounded, and expire as UNKNOWN
 """
 
 import hashlib
+import re
 import time
 from collections.abc import Hashable
 from typing import Any
 
 import msgspec
 
-from sidecar.policy.facts import Caller
 from sidecar.protocol.outcome import Envelope, Observation, Outcome, answer_in, task_news
 from sidecar.protocol.strict import TASK_METHODS, RequestId
 from sidecar.proxy.exchange import Exchange, Scope
@@ -22,6 +22,7 @@ from sidecar.proxy.relay.bindings import Bindings, task_binding
 
 # JSON-RPC's codes for a request that was not understood, or that names nothing known.
 _REFUSED = (-32600, -32601, -32602)
+_HEX_ID = re.compile(r"[0-9a-f]{8}(?:-?[0-9a-f]{4}){6}", re.IGNORECASE)
 
 
 class Tracker:
@@ -41,8 +42,7 @@ class Tracker:
         call.request = exchange.scope, exchange.message.id
         if earlier is not None:  # The client reused an id, so no answer can be told to be the earlier call's.
             earlier.request = None
-            if earlier.handle is None and self.waiting.pop(earlier):
-                earlier.settle(Observation(Outcome.EXPIRED))
+            self._give_up(earlier, Outcome.EXPIRED)
 
     def awaits(self, scope: Scope, request_id: RequestId | None) -> Call | None:
         return self._by_id.get(scope, {}).get(request_id) if request_id is not None else None
@@ -68,7 +68,7 @@ class Tracker:
         if seen.outcome is Outcome.TASK:
             scope = exchange.scope
             self._bindings.issue(scope.server, task_binding(seen.handle), scope.caller, time.monotonic())
-            self._hold(call, _task_key(scope.server, scope.caller, seen.handle))
+            self._hold(call, _task_key(scope, seen.handle))
         elif seen.outcome is Outcome.INPUT_REQUIRED and call.is_open:
             self._hold(call, _round_key(exchange, seen.handle))
         call.settle(seen)
@@ -98,6 +98,8 @@ class Tracker:
         scope, settled = exchange.scope, None
         for message in exchange.message.batch or (exchange.message,):
             call = None
+            if message.method is not None and (earlier := self.awaits(scope, message.id)):
+                self._give_up(earlier, Outcome.EXPIRED)  # This request's answer would pass for that call's.
             if message.method == "notifications/cancelled":
                 self.holds.cancel(scope, cancelled := message.params.get("requestId"))
                 call = self.awaits(scope, cancelled) if scope.session and isinstance(cancelled, RequestId) else None
@@ -126,12 +128,16 @@ class Tracker:
     def end_session(self, scope: Scope, outcome: Outcome) -> None:
         self.holds.end_session(scope)
         for call in list(self._by_id.get(scope, {}).values()):
-            self._forget_id(call)
-            if call.handle is None and self.waiting.pop(call):
-                call.settle(Observation(outcome))
+            self._give_up(call, outcome)
+
+    def _give_up(self, call: Call, outcome: Outcome) -> None:
+        """Stop looking for the call's answer by its id. It ends, unless it has a handle or an open reply."""
+        self._forget_id(call)
+        if call.handle is None and self.waiting.pop(call):
+            call.settle(Observation(outcome))
 
     def _task(self, scope: Scope, task: Any) -> Call | None:
-        call = self._by_handle.get(_task_key(scope.server, scope.caller, task)) if type(task) is str else None
+        call = self._by_handle.get(_task_key(scope, task)) if type(task) is str else None
         if call is not None:
             self.wait(call)
         return call
@@ -160,8 +166,10 @@ class Tracker:
                 del self._by_id[scope]
 
 
-def _task_key(server: str, caller: Caller, task: str) -> Hashable:
-    return server, caller, task_binding(task)
+def _task_key(scope: Scope, task: str) -> Hashable:
+    """A server that runs once for each session may count its tasks alike, so only a random id holds across them."""
+    is_random = _HEX_ID.fullmatch(task) and len(set(task)) > 7  # A padded counter is mostly zeros.
+    return scope.server, scope.caller, None if is_random else scope.session, task_binding(task)
 
 
 def _round_key(exchange: Exchange, state: Any) -> Hashable:
