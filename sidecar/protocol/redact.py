@@ -4,7 +4,8 @@ What is hidden is not judged, and the agent chooses the keys. So as little as po
 
 - Keys, structure, booleans and nulls always stay.
 - Inside a text, only single words go, and none that holds a character with a meaning in a shell.
-- Under a key like `token`, a value goes only if it can be a token. A sentence, path, URL or address stays.
+- Under a key like `token`, a value goes only if it can be a token. A sentence, path, URL or address stays,
+  and so does a currency's symbol where the key may mean a currency.
 - Under a key like `password`, any short line can be the secret, so it goes. The mark says if it had several words.
 
 Every pattern takes time in proportion to the text.
@@ -23,8 +24,9 @@ MAX_NAME_CHARS = 128
 
 class _Kind(IntEnum):
     PLAIN = 0
-    TOKEN = 1
-    PHRASE = 2
+    TOKEN_OR_SYMBOL = 1
+    TOKEN = 2
+    PHRASE = 3
 
 
 # These are tried on a name in lower case, without separators or digits.
@@ -38,7 +40,14 @@ _TOKEN_NAME = re.compile(
     r"|(?:api|access|private|priv|signing|encryption|master|account|license|subscription|session|ssh|auth)key)"
     r"s?(?:value|header|string|hex|pem)?\Z"
 )
+_CURRENCY_NAME = re.compile(
+    r"(?:from|to|in|out|input|output|src|dst|source|dest|destination|target|buy|sell|base|quote|fee|gas|reward"
+    r"|deposit|collateral)?tokens?"
+)
 
+# Such as `eth`, `USDC`, `wstETH`, `1INCH` and `USDC.e`: too short for a token, and with too few digits for a code.
+_SYMBOL = re.compile(r"[A-Za-z]{1,5}|\d?[a-z]{0,3}[A-Z]{2,6}\d?(?:\.e)?")
+_SETTING = re.compile(r"none|off|on|true|false|enabled|disabled|required|optional|basic|bearer|oauth2?", re.I)
 _NO_SECRET = r"[/~$]|\.\.?/|[a-z][a-z0-9+]{1,15}://|0x[0-9a-f]{40}\b|[\w.+-]{1,64}@[\w-]{1,64}\.[a-z]"
 _WORD = r"""[^\s"'`$;&|<>(){}\[\]\\,]++"""
 _SCHEME = r"(?:bearer|basic|token|bot|apikey) ++"
@@ -67,6 +76,7 @@ _LOOKS = (
 _MAY_HOLD_ONE = re.compile(r"[:=]|--|.{14}", re.DOTALL)
 _NAMED = re.compile(r"""(?<![\w.-])(?:([\w.-]++)\\?["']?[ \t]*+[:=]|(--[\w-]++)[ \t])[ \t]*+\\?["']?""")
 _VALUE = re.compile(rf"(?:{_SCHEME})?+(?!{_NO_SECRET}|-)({_WORD})", re.I)
+_VALUE_END = re.compile(r"""[\s"'&;,]|\\"|\Z""")
 
 
 def redact(value: Any) -> Any:
@@ -81,7 +91,10 @@ def redact_text(text: str) -> str:
         text = look.sub(lambda found: found["keep"] + MARK, text)
     parts, done = [], 0
     for named in _NAMED.finditer(text):
-        if named.end() > done and _kind(named[1] or named[2]) and (value := _VALUE.match(text, named.end())):
+        kind = _kind(named[1] or named[2])
+        if named.end() > done and kind and (value := _VALUE.match(text, named.end())):
+            if _is_plain(value[0], kind) and _VALUE_END.match(text, value.end()):
+                continue
             parts += [text[done : value.start(1)], MARK]
             done = value.end(1)
     return "".join([*parts, text[done:]])
@@ -96,7 +109,7 @@ def _redact(value: Any, kind: _Kind) -> Any:
         # In a command line, and in a header as a pair, the name is the item before.
         is_pair = len(value) == 2
         names = [item if isinstance(item, str) and (is_pair or item.startswith("--")) else "" for item in value]
-        return [_redact(item, kind or _word_kind(name)) for name, item in zip(["", *names], value, strict=False)]
+        return [_redact(item, max(kind, _word_kind(name))) for name, item in zip(["", *names], value, strict=False)]
     return MARK if kind is _Kind.PHRASE and type(value) in (int, float) else value
 
 
@@ -110,12 +123,12 @@ def _object(value: dict[str, Any], inherited: _Kind) -> dict[str, Any]:
         # Keys that redact alike must not replace one another's values.
         while shown != key and (shown in copy or shown in value):
             shown += f" ({number})"
-        copy[shown] = _redact(item, kind or min(inherited, _Kind.TOKEN))
+        copy[shown] = _redact(item, max(kind, min(inherited, _Kind.TOKEN)))
     return copy
 
 
 def _string(text: str, kind: _Kind) -> str:
-    if not (kind and (bare := text.strip())):
+    if not (kind and (bare := text.strip())) or _is_plain(bare, kind):
         return redact_text(text)
     if kind is _Kind.PHRASE and len(bare) <= MAX_PHRASE_CHARS and "\n" not in bare:
         words = len(bare.split())
@@ -125,6 +138,13 @@ def _string(text: str, kind: _Kind) -> str:
         return MARK
     text = redact_text(text)
     return text if re.match(_NO_SECRET, bare, re.I) else _RANDOM.sub(MARK, text)
+
+
+def _is_plain(word: str, kind: _Kind) -> bool:
+    """Whether the word says what a call does, as in `token: USDC` and `auth: none`. Any word can be a password."""
+    if kind is _Kind.TOKEN_OR_SYMBOL and _SYMBOL.fullmatch(word):
+        return True
+    return kind is not _Kind.PHRASE and _SETTING.fullmatch(word) is not None
 
 
 def _word_kind(name: str) -> _Kind:
@@ -142,4 +162,6 @@ def _remembered_kind(name: str) -> _Kind:
         return _Kind.PLAIN
     if _PHRASE_NAME.search(letters):
         return _Kind.PHRASE
+    if _CURRENCY_NAME.fullmatch(letters):
+        return _Kind.TOKEN_OR_SYMBOL
     return _Kind.TOKEN if _TOKEN_NAME.search(letters) else _Kind.PLAIN
