@@ -44,7 +44,8 @@ class StdioUpstream:
         if self._children and launch != self.launch:
             self._end_all("was restarted with new settings")
         self.launch: Launch = launch
-        self.secrets = [env[name] for name, value in server.env.items() if isinstance(value, Secret)]
+        secrets = (env[name] for name, value in server.env.items() if isinstance(value, Secret))
+        self.secrets = sorted(secrets, key=len, reverse=True)  # One may hold another, which must not break it up.
 
     def close(self) -> None:
         self._closed = True

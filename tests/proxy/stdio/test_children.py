@@ -44,7 +44,8 @@ def test_crash_is_an_unknown_outcome_even_if_a_helper_holds_the_pipe(run_sidecar
 
 def test_failure_to_start_says_why(run_sidecar, monkeypatch):
     monkeypatch.setenv("OURS", "hunter2")
-    broken = scripted("broken", env={"TOKEN": {"env": "OURS"}})
+    monkeypatch.setenv("PART", "hunt")
+    broken = scripted("broken", env={"NAME": {"env": "PART"}, "TOKEN": {"env": "OURS"}})
     causes = {
         "absent": ({"command": ["no-such-program --token hunter2"]}, "its program was not found"),
         "data": ({"command": ["./sidecar.yaml"]}, "its program cannot be run (Permission denied)"),
