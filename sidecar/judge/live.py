@@ -1,10 +1,8 @@
 """Sends each side through a real sidecar to a server that counts what reaches it."""
 
 import asyncio
-import hashlib
 import json
 import os
-import secrets
 import socket
 import sys
 import tempfile
@@ -19,6 +17,7 @@ from aiohttp import web
 from msgspec import Struct
 from ruamel.yaml import YAML
 
+from sidecar.identity.keys import key_digest, mint_key
 from sidecar.judge.pairs import Case
 
 _KEY_VARIABLE = "SIDECAR_JUDGE_KEY"
@@ -58,7 +57,7 @@ class Live(Struct, frozen=True):
 async def run_live(cases: Sequence[Case], judge: dict[str, Any], judge_key: str | None) -> Live:
     """`judge` is the sidecar's `judge` settings."""
     runs: Counter[int] = Counter()
-    key = secrets.token_urlsafe()
+    key = mint_key()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         async with _counting(runs) as server_url:
@@ -93,7 +92,7 @@ def _settings(cases: Sequence[Case], server_url: str, key: str) -> dict[str, Any
         "admin_listen": "127.0.0.1:0",
         "servers": {"tools": {"url": server_url}},
         "mode": "enforced",
-        "keys": {"eval": {"sha256": hashlib.sha256(key.encode()).hexdigest()}},
+        "keys": {"eval": {"sha256": key_digest(key)}},
         "agents": {f"agent-{n}": {"key": "eval"} for n in range(len(cases))},
         "policies": [{"name": "all", "type": "tool_allowlist", "allowed_tools": ["*"]}, *judged],
     }

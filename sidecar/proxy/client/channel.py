@@ -19,7 +19,7 @@ from yarl import URL
 from sidecar.policy.reasons import Reason
 from sidecar.proxy.client.envelopes import Item, dig, ids_awaited, items_in, stateless_version, version_field
 from sidecar.proxy.client.reading import Events, read_whole
-from sidecar.proxy.errors import Refusal, UpstreamFault
+from sidecar.proxy.errors import Refusal, UpstreamFault, timed_out
 from sidecar.proxy.messages import Fields, Reply, Request
 
 _JSON, _EVENTS = b"application/json", b"text/event-stream"
@@ -216,7 +216,7 @@ class Channel:
                 await asyncio.wait([resuming])
             if post.ids:
                 status = resuming.result()
-                if 300 <= status < 500 and status not in (409, 429):
+                if _is_refusal(status):
                     raise fault
                 failures = 0 if status == 200 else failures + 1
 
@@ -233,8 +233,7 @@ class Channel:
         try:
             while post.ids and not (work and work.done()):
                 if (left_s := self._heard + self._target.timeout_s - time.monotonic()) <= 0:
-                    what = f"was silent past its `timeout_s` of {self._target.timeout_s:g}"
-                    raise self._target.fault(Reason.UPSTREAM_TIMEOUT, what)
+                    raise timed_out(self._target.name, self._target.timeout_s)
                 await asyncio.wait([answered, work or answered], timeout=left_s, return_when=asyncio.FIRST_COMPLETED)
         finally:
             answered.cancel()
@@ -306,7 +305,7 @@ class Channel:
                 fault = self._target.fault(Reason.UPSTREAM_CUT, f"did not open its stream (HTTP {status})")
             if offered and status == 404 and self.has_session:
                 return self.lose(fault)
-            refused = 300 <= status < 500 and status not in (409, 429)
+            refused = _is_refusal(status)
             if (offered or status >= 502) and not (status == 200 and events.last_id):
                 self._peer.lose(fault)
             if refused and not events.last_id:
@@ -353,3 +352,8 @@ class Channel:
     def _too_large(self) -> UpstreamFault:
         what = f"sent a message past `max_observe_bytes` ({self._target.max_message_bytes})"
         return self._target.fault(Reason.UPSTREAM_CUT, what)
+
+
+def _is_refusal(status: int) -> bool:
+    """Whether it is no use to ask for the stream again."""
+    return 300 <= status < 500 and status not in (409, 429)

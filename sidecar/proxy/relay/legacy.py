@@ -34,6 +34,9 @@ class Channel(Struct):
     issued: set[tuple[str, str]]
     """The parameters that the server added to the address, which name the session."""
 
+    def uses(self, request_id: RequestId | None) -> bool:
+        return request_id in self.unanswered or request_id in self.cancelled
+
 
 class Channels:
     def __init__(self, tracker: Tracker) -> None:
@@ -94,7 +97,7 @@ class Channels:
     def check_id(self, channel: Channel, exchange: Exchange) -> None:
         """All answers share one stream, where only the id tells which is a call's."""
         for message in exchange.message.batch or (exchange.message,):
-            if message.awaits_answer and (message.id in channel.unanswered or message.id in channel.cancelled):
+            if message.awaits_answer and channel.uses(message.id):
                 raise Refusal(Reason.MALFORMED_REQUEST, "A request with this id is still unanswered.")
             if message.awaits_answer and len(channel.unanswered) + len(channel.cancelled) >= _MAX_UNANSWERED:
                 cause = f"The limit of {_MAX_UNANSWERED} unanswered requests is reached. Open a new stream."
@@ -102,12 +105,10 @@ class Channels:
 
     def sent(self, channel: Channel, exchange: Exchange, route: Route, call: Call | None) -> None:
         timeout_s = route.backend.settings.timeout_s
-        if call is None:
-            pass
-        elif exchange.message.id in channel.unanswered or exchange.message.id in channel.cancelled:
+        if call is not None and channel.uses(exchange.message.id):
             # Another request took the id while the decision was being stored.
             self._tracker.settle(call, Observation(Outcome.UNANSWERED))
-        else:
+        elif call is not None:
             self._tracker.wait(call)
         for message in exchange.message.batch or (exchange.message,):
             if message.awaits_answer and message.id is not None:

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from sidecar.policy.reasons import Reason
 from sidecar.protocol.text import printable
-from sidecar.proxy.errors import UpstreamFault
+from sidecar.proxy.errors import UpstreamFault, timed_out
 from sidecar.proxy.logs import log
 from sidecar.proxy.messages import Outgoing, Reply
 from sidecar.proxy.stdio.channel import Channel
@@ -188,8 +188,7 @@ class Child(ABC):
             elif self._full:
                 channel.heard = now  # The silence is not the server's.
             elif channel.timeout_s is not None and now - channel.heard > channel.timeout_s:
-                cause = f"Server `{name}` was silent past its `timeout_s` of {channel.timeout_s:g}."
-                channel.finish(UpstreamFault(Reason.UPSTREAM_TIMEOUT, cause))
+                channel.finish(timed_out(name, channel.timeout_s))
             elif now - channel.taken > _KEEP_ALIVE_S:
                 channel.wake()
         if not (self.channels or self._waiting) and now - self.used > settings.idle_s:
