@@ -77,7 +77,9 @@ def test_collector_durability_holds_calls_through_a_restart(run_sidecar, fleet, 
     assert (json.load(held.getresponse()), logged) == (result(), [1, 2])
 
 
-def test_call_that_the_collector_never_acknowledges_does_not_run(run_sidecar, fleet, server):
+def test_call_that_the_collector_never_acknowledges_does_not_run(run_sidecar, fleet, server, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("from sidecar.proxy.link import shipper\nshipper.HOLD_S = 0.5")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
     sidecar = run_sidecar(fleet.settings(durability="collector"))
     fleet.admin.ok("DELETE", "tokens/pods")
     assert (send(sidecar.url, call()).reason_code, server.seen) == ("RECEIPT_UNAVAILABLE", [])
