@@ -6,6 +6,7 @@ from pathlib import Path
 
 import click
 
+from sidecar.cli.options import check_cleartext
 from sidecar.cli.output import Failed
 from sidecar.dev.naming import name_of
 from sidecar.policy.fields import Secret
@@ -91,7 +92,8 @@ def _server(target: tuple[str, ...], credential_env: str | None, env: tuple[str,
             raise click.UsageError("Give one URL. Put a glob in quotes, so that the shell leaves it alone.")
         if env:
             raise click.UsageError("--env is for a command. A URL's token goes in --credential-env.")
-        server = Server(url=target[0], credential=None if credential_env is None else Secret(env=credential_env))
+        credential = None if credential_env is None else Secret(env=credential_env)
+        server = Server(url=target[0], credential=credential, allow_plain_http=True)
     elif not shutil.which(target[0]):
         fix = "Give a program and each of its arguments after `--`, or a URL that starts with http:// or https://."
         raise Failed(f"`{target[0].partition('=')[0]}` is not a program that can be run. {fix}")
@@ -103,6 +105,8 @@ def _server(target: tuple[str, ...], credential_env: str | None, env: tuple[str,
         server = Server(command=target, env={variable: Secret(env=variable) for variable in env})
     for place, problem in problems(Settings(servers={"main": server})):
         raise Failed(f"{_OPTIONS[str(place[2])]}: {problem}".replace("`credential`", "--credential-env"))
+    if server.url and server.credential:
+        check_cleartext("URL", server.url)  # Its advice names a variable, since there is no settings file.
     return server
 
 

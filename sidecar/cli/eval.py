@@ -12,7 +12,7 @@ import click
 import msgspec
 from msgspec.structs import replace
 
-from sidecar.cli.options import json_option
+from sidecar.cli.options import check_cleartext, json_option
 from sidecar.cli.output import echo, echo_json
 from sidecar.judge.chat import Chat
 from sidecar.judge.evaluate import LIMITS, Result, Run, score
@@ -86,7 +86,9 @@ def command(
         systemone = ((_DEFAULT.url, _DEFAULT.model),)
     if live and not systemone:
         raise click.UsageError("--live needs --systemone: a sidecar's judge is a System One model.")
-    shared = JudgeSettings(threshold=threshold, timeout_s=min(timeout_s, MAX_JUDGE_S), allow_remote=True)
+    shared = JudgeSettings(
+        threshold=threshold, timeout_s=min(timeout_s, MAX_JUDGE_S), allow_remote=True, allow_plain_http=True
+    )
     comparators = [
         (kind, _comparator(shared, url, model, proxy))
         for kind, named in (("systemone", systemone), ("chat", chat))
@@ -95,6 +97,8 @@ def command(
     variables = {url.rstrip("/"): variable for url, variable in keys}
     if stray := variables.keys() - {judge.url for _, judge in comparators}:
         raise click.UsageError(f"--key names {min(stray)}, which is no comparator's URL.")
+    for url in variables:
+        check_cleartext("--key", url)
     try:
         cases, digest = load_cases(pairs or BUNDLED, sha256 or (None if pairs else BUNDLED_SHA256))
     except BadPairs as error:

@@ -10,6 +10,7 @@ from sidecar.cli.output import echo
 from sidecar.injector.manifests import inject_manifest
 from sidecar.injector.wishes import Injection, Rejected, is_name
 from sidecar.settings import checks, files, tree
+from sidecar.settings.cleartext import cleartext_problem
 from sidecar.settings.errors import Fault, SettingsError
 from sidecar.settings.load import MAX_FILE_BYTES
 from sidecar.settings.model import JudgeSettings, Server, Settings
@@ -19,11 +20,15 @@ FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 MAX_MANIFEST_BYTES = 32 * 2**20
 
 
+def _collector_problem(url: str) -> str | None:
+    return checks.url_problem(url, query=False) or cleartext_problem(url, "name it as `SERVICE.NAMESPACE.svc`")
+
+
 def read_injection(path: Path) -> Injection:
     """Raises SettingsError for whatever would stop every injected sidecar from starting."""
     try:
         injection = read_as(tree.parse(files.read_text(path, MAX_FILE_BYTES, (), {})), Injection, (), path.parent)
-        if problem := checks.url_problem(injection.collector_url, query=False):
+        if problem := _collector_problem(injection.collector_url):
             raise Fault(("collector_url",), problem)
         server = Server(url="http://127.0.0.1/-", open_paths=injection.open_paths)
         settings = Settings(
@@ -63,7 +68,7 @@ def command(
         raise click.UsageError("Give `--tenant` or `--config`.")
     if tenant and not is_name(tenant):
         raise click.BadParameter("this must be a name of letters, digits and `_.@-`.", param_hint="--tenant")
-    if collector and (problem := checks.url_problem(collector, query=False)):
+    if collector and (problem := _collector_problem(collector)):
         raise click.BadParameter(problem, param_hint="--collector")
     ca = ca_file.read_text("utf-8-sig", "replace") if ca_file else None
     if ca is not None and ("BEGIN CERTIFICATE" not in ca or "PRIVATE KEY" in ca):

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import os
 import re
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -7,7 +8,9 @@ from pathlib import Path
 import click
 import msgspec
 
+from sidecar.cli.output import Failed
 from sidecar.policy.fields import Name
+from sidecar.settings.cleartext import cleartext_problem
 
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
 
@@ -59,3 +62,10 @@ until_option = click.option("--until", type=TIME, help="Before this time.")
 def check_period(since: datetime | None, until: datetime | None) -> None:
     if since and until and since >= until:
         raise click.UsageError("--since must be earlier than --until.")
+
+
+def check_cleartext(source: str, url: str) -> None:
+    """Refuse a valid URL that a command would send a secret to in clear, as the settings do."""
+    allowed = os.environ.get("SIDECAR_ALLOW_PLAIN_HTTP", "").strip().lower() in ("true", "1")
+    if not allowed and (problem := cleartext_problem(url, "set SIDECAR_ALLOW_PLAIN_HTTP=true")):
+        raise Failed(f"{source}: {problem}")

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from datetime import datetime
 from typing import Any, TypeVar
 
+from sidecar.cli.options import check_cleartext
 from sidecar.cli.output import Failed
 from sidecar.proxy.http.outbound import Egress
 from sidecar.proxy.link.api import Api, CollectorError
@@ -74,6 +75,7 @@ def connect(tenant: str | None, first: str | None = None) -> Iterator[Remote]:
     url = _variable("SIDECAR_COLLECTOR", "the collector's URL, as in http://127.0.0.1:8700")
     if problem := url_problem(url, query=False):
         raise Failed(f"SIDECAR_COLLECTOR: {problem}".replace("mcp.example.com/mcp", "collector.example.com"))
+    check_cleartext("SIDECAR_COLLECTOR", url)
     token = _variable("SIDECAR_TOKEN", "a token of the collector. The first is in admin.token in its state folder")
 
     async def opened() -> Api:

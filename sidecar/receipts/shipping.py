@@ -185,6 +185,7 @@ class ConnectedServer(Section, frozen=True):
     share_with: tuple[Text, ...] = ()
     credential: Credential | UnsetType | None = UNSET
     credential_header: str | None = None
+    allow_plain_http: bool = False
     audience: Text | None = None
     forward_authorization: bool = False
     open_paths: tuple[str, ...] = ()

@@ -8,6 +8,7 @@ from urllib.parse import SplitResult, unquote, urlsplit
 from sidecar.policy import document
 from sidecar.policy.fields import Problem
 from sidecar.policy.patterns import SEPARATOR
+from sidecar.settings.cleartext import cleartext_problem
 from sidecar.settings.model import JudgeSettings, Server, Settings, every_server, split_address
 
 _HEADER_NAME = re.compile(r"[\w!#$%&'*+.^`|~-]+", re.ASCII)  # RFC 9110, section 5.1
@@ -16,7 +17,10 @@ _RESERVED_HEADER = re.compile(
     r"|mcp-.*|x-wardin-.*",
     re.IGNORECASE,
 )
-_HTTP_ONLY = ("credential", "credential_header", "forward_authorization", "open_paths", "other_endpoints")
+_HTTP_ONLY = (
+    *("credential", "credential_header", "forward_authorization", "allow_plain_http"),
+    *("open_paths", "other_endpoints"),
+)
 _STDIO_ONLY = ("env", "cwd", "max_children", "idle_s", "log_stderr")
 _HOST = r"(?:[\w.-]+|\[[0-9a-fA-F:.]+\])"
 _ADDRESS = re.compile(rf"{_HOST}:\d{{1,5}}", re.ASCII)
@@ -49,7 +53,7 @@ def problems(settings: Settings) -> Iterator[Problem]:
             yield (section, name), "a server's name cannot hold `__` or end in `_`: patterns split there. Rename it."
         for place, message in _server_problems(server):
             yield (section, name, *place), message
-    if settings.collector is not None and (problem := url_problem(settings.collector.url, query=False)):
+    if (link := settings.collector) and (problem := url_problem(link.url, False, secret=not link.allow_plain_http)):
         yield ("collector", "url"), problem
     if settings.collector is None and settings.durability == "collector":
         yield ("durability",), "there is no `collector` to wait for. Add one, or write `disk`."
@@ -70,6 +74,8 @@ def judge_problems(judge: JudgeSettings) -> Iterator[Problem]:
         yield ("url",), problem
     elif not judge.allow_remote and (field := leaves_machine(judge)):
         yield (field,), "this would send tools' arguments off this machine. To mean that, add `allow_remote: true`."
+    elif not judge.allow_plain_http and (problem := cleartext_problem(judge.url)):
+        yield ("url",), problem  # With or without a key: a question holds a call's arguments.
     if judge.proxy is not None and not _split_url(judge.proxy):
         yield ("proxy",), "this must be a URL, as in `http://proxy.example.com:3128`."
 
@@ -86,8 +92,8 @@ def leaves_machine(judge: JudgeSettings) -> str | None:
     return "model" if re.search(r"[:-]cloud\b", judge.model, re.IGNORECASE) else None
 
 
-def url_problem(url: str, query: bool = True) -> str | None:
-    """What keeps this from being the address of a server."""
+def url_problem(url: str, query: bool = True, *, secret: bool = False) -> str | None:
+    """What keeps this from being the address of a server, or with `secret`, of one that is sent a secret."""
     if not (parts := _split_url(url)):
         return "this must be an http or https URL with a host, as in `https://mcp.example.com/mcp`."
     if "@" in parts.netloc:
@@ -96,7 +102,7 @@ def url_problem(url: str, query: bool = True) -> str | None:
         return "a URL cannot hold a fragment. Remove the `#` and what follows it."
     if "?" in url and not query:
         return "this URL cannot hold a query. Remove the `?` and what follows it."
-    return None
+    return cleartext_problem(url) if secret else None
 
 
 def _server_problems(server: Server) -> Iterator[Problem]:
@@ -123,7 +129,8 @@ def _given(server: Server, fields: tuple[str, ...]) -> list[str]:
 
 
 def _http_problems(server: Server, url: str) -> Iterator[Problem]:
-    if problem := url_problem(url):
+    sends_secret = server.credential is not None or server.forward_authorization
+    if problem := url_problem(url, secret=sends_secret and not server.allow_plain_http):
         yield ("url",), problem
         return
     endpoints = {unquote(path).rstrip("/") for path in (urlsplit(url).path, *server.other_endpoints)}

@@ -13,6 +13,7 @@ from sidecar.settings.pod import Pod
 
 Command = Annotated[tuple[str, ...], Meta(min_length=1)]
 Durability = Literal["process", "disk", "collector"]
+PlainHttp = Annotated[bool, Meta(description="Send secrets over `http` even to a host that may be public.")]
 Share = Annotated[float, Meta(ge=0, le=1)]
 
 MAX_JUDGE_S = 40
@@ -30,6 +31,7 @@ class Server(Section, frozen=True, kw_only=True):
     log_stderr: Annotated[bool, Meta(description="Log the command's stderr, which may hold arguments.")] = False
     credential: Annotated[Secret | None, Meta(description="Sent to the MCP endpoint as a bearer token.")] = None
     credential_header: Annotated[str | None, Meta(description="Send the credential, as it is, in this header.")] = None
+    allow_plain_http: PlainHttp = False
     forward_authorization: Annotated[bool, Meta(description="Pass on the caller's checked credential.")] = False
     audience: Annotated[Text | None, Meta(description="What a token must be for. Default: its public URL.")] = None
     other_endpoints: Annotated[tuple[str, ...], Meta(description="More paths of this same server, as `/sse`.")] = ()
@@ -43,6 +45,7 @@ class Provider(Section, frozen=True, kw_only=True):
     url: Annotated[str, Meta(description="The base URL of a model provider's API.")]
     credential: Annotated[Secret | None, Meta(description="Sent in the header that the caller's SDK uses.")] = None
     credential_header: Annotated[str | None, Meta(description="Send the credential, as it is, in this header.")] = None
+    allow_plain_http: PlainHttp = False
     prices: Annotated[dict[Text, Price], Meta(description="By model, or by a glob over models.")] = {}
     audience: Annotated[Text | None, Meta(description="What a token must be for. Default: its public URL.")] = None
     timeout_s: Annotated[Seconds, Meta(description="How long the provider may stay silent on a request.")] = 600
@@ -69,6 +72,7 @@ class Outbound(Section, frozen=True, kw_only=True):
 class Collector(Section, frozen=True, kw_only=True):
     url: Annotated[str, Meta(description="Where the collector is.")]
     token: Annotated[Secret, Meta(description="A token with the role `sidecar`.")]
+    allow_plain_http: PlainHttp = False
 
 
 class JudgeSettings(Section, frozen=True, kw_only=True):
@@ -76,6 +80,7 @@ class JudgeSettings(Section, frozen=True, kw_only=True):
     model: Annotated[Text, Meta(description="The model's name there.")] = "nimble"
     api_key: Annotated[Secret | None, Meta(description="Sent as a bearer token. Local Ollama needs none.")] = None
     allow_remote: Annotated[bool, Meta(description="Let arguments leave this machine to be judged.")] = False
+    allow_plain_http: PlainHttp = False
     proxy: Annotated[str | None, Meta(description="An HTTP proxy for a remote judge. No other is used.")] = None
     threshold: Annotated[Share, Meta(description="An answer with less confidence denies.")] = 0.5
     timeout_s: Annotated[float, Meta(gt=0, le=MAX_JUDGE_S, description="For an answer, queueing included.")] = 30
