@@ -9,21 +9,21 @@ import msgspec
 from msgspec import UNSET
 from msgspec.structs import replace
 
-from sidecar.cli.options import json_option, tenant_option
+from sidecar.cli.options import PATH, json_option, tenant_option
 from sidecar.cli.output import Failed, echo, echo_json
 from sidecar.cli.remote import connect
 from sidecar.policy.decide import Policy
 from sidecar.policy.document import ToolPins
 from sidecar.receipts.shipping import Applied, ConnectedServer, Difference, RegistryUpdate
-from sidecar.settings import files, tree
+from sidecar.settings import files
 from sidecar.settings.errors import Fault, SettingsError
-from sidecar.settings.load import MAX_FILE_BYTES, load
+from sidecar.settings.load import load_with_tree
 from sidecar.settings.merge import SENT_APART
 from sidecar.settings.model import Provider, Server, Settings
 
 
 @click.command("apply")
-@click.argument("file", type=click.Path(path_type=Path, readable=False))
+@click.argument("file", type=PATH)
 @click.option("--dry-run", is_flag=True, help="Only show the difference.")
 @click.option("--if-version", type=click.IntRange(0), metavar="N", help="Fail unless the registry is at this version.")
 @tenant_option
@@ -39,19 +39,18 @@ def command(file: Path, dry_run: bool, if_version: int | None, tenant: str | Non
       sidecar apply fleet.yaml --dry-run
       sidecar apply fleet.yaml --if-version 4
     """
-    loaded = load(file, secrets=False)
-    settings, root = loaded.settings, None
+    loaded, root = load_with_tree(file, secrets=False)
+    settings = loaded.settings
     try:
-        # What the file leaves out is not the same as what it sets to the default.
-        root = tree.parse(files.read_text(file, MAX_FILE_BYTES, (), {}))
         update = RegistryUpdate(expected_version=if_version, dry_run=True)
         if loaded.has_policy:
             update = _with_policy(update, settings)
+        # What the file leaves out is not the same as what it sets to the default.
         if "servers" in root.value or "providers" in root.value:
             reached = (settings.servers | settings.providers).items()
             update = replace(update, servers={name: _connected(name, each) for name, each in reached if each.url})
     except Fault as fault:
-        raise SettingsError(file, root.line_of(fault.location) if root else None, str(fault), {}) from None
+        raise SettingsError(file, root.line_of(fault.location), str(fault), {}) from None
     if update.document is UNSET and update.servers is UNSET:
         raise Failed(f"{file} holds no policy and no servers, so there is nothing to apply.")
 

@@ -14,9 +14,9 @@ from sidecar.cli.output import echo, echo_json
 from sidecar.identity.claims import TokenRefused
 from sidecar.identity.keys import key_fault
 from sidecar.judge.question import NoAnswer, state_of
-from sidecar.policy.document import AnyPolicy, Judge, ModelAllowlist, ToolAllowlist, ToolScopes
-from sidecar.policy.patterns import matches, server_part
+from sidecar.policy.document import Judge
 from sidecar.policy.reasons import Reason
+from sidecar.protocol.text import counted
 from sidecar.proxy.client.probe import list_tools
 from sidecar.proxy.config import Config
 from sidecar.proxy.errors import Refusal, StartError
@@ -30,7 +30,8 @@ from sidecar.receipts import shipping
 from sidecar.receipts.shipping import Code
 from sidecar.settings.errors import Fault
 from sidecar.settings.load import SettingsError, load
-from sidecar.settings.model import Loaded, Settings, every_server
+from sidecar.settings.model import Loaded, Settings
+from sidecar.settings.stray import stray_patterns
 
 
 class Finding(msgspec.Struct, frozen=True):
@@ -46,32 +47,9 @@ def _mode(settings: Settings) -> Finding:
     return Finding("mode", True, settings.mode)
 
 
-def _qualified(policy: AnyPolicy) -> tuple[str, ...]:
-    """The patterns in which `__` can only follow a server. A policy that only restricts tries the tool's name too."""
-    match policy:
-        case ToolAllowlist():
-            return *policy.allowed_tools, *(policy.tools or ())
-        case ToolScopes():
-            return tuple(policy.tools)
-        case ModelAllowlist():
-            return policy.allowed_models
-    return ()
-
-
 def _patterns(settings: Settings) -> Finding:
-    stray = [
-        f"`{pattern}` in policy `{policy.name}`"
-        for policy in settings.policies
-        for pattern, part in (
-            *((pattern, pattern) for pattern in policy.servers or ()),
-            *((pattern, server_part(pattern)) for pattern in _qualified(policy)),
-        )
-        if part is not None and not any(matches(server, part) for server in every_server(settings))
-    ]
-    if stray:
-        fix = "Fix the server's name, or write `SERVER__` before a tool whose own name holds `__`."
-        return Finding("patterns", False, f"No server can match {', '.join(stray)}. {fix}")
-    return Finding("patterns", True, "each can match a server")
+    problem = stray_patterns(settings)
+    return Finding("patterns", not problem, problem or "each can match a server")
 
 
 def _keys(settings: Settings) -> Finding:
@@ -100,7 +78,7 @@ def _state(settings: Settings) -> Finding:
 def _local(loaded: Loaded, shared: Settings | None) -> list[Finding]:
     """What the file alone decides. `shared` has the collector's servers too, if they are known."""
     settings = loaded.settings
-    if settings.collector and not loaded.has_policy:
+    if loaded.follows_collector:
         return [_state(settings)]
     return [_mode(settings), *([_patterns(shared)] if shared else []), _keys(settings), _state(settings)]
 
@@ -134,8 +112,7 @@ NO_ANSWER = (Reason.UPSTREAM_UNREACHABLE, Reason.UPSTREAM_TIMEOUT, Reason.UPSTRE
 
 async def _server(name: str, loaded: Loaded) -> Finding:
     try:
-        count = len(await list_tools(name, loaded))
-        return Finding(f"server {name}", True, f"{count} tool{'' if count == 1 else 's'}")
+        return Finding(f"server {name}", True, counted(len(await list_tools(name, loaded)), "tool"))
     except Refusal as refusal:
         message = refusal.message
         if refusal.reason in NO_ANSWER:
@@ -152,7 +129,7 @@ async def _server(name: str, loaded: Loaded) -> Finding:
 
 async def _servers(loaded: Loaded) -> list[Finding]:
     found = await asyncio.gather(*(_server(name, loaded) for name in loaded.settings.servers))
-    if not (found or loaded.settings.collector):
+    if not (found or loaded.settings.providers or loaded.settings.collector):
         found = [Finding("servers", False, "There are none. Add one under `servers`.")]
     return [*found, *await _oauth(loaded)]
 
@@ -211,7 +188,7 @@ def command(config: Path, as_json: bool) -> None:
         loaded = load(config)
     except SettingsError as error:
         if as_json:
-            echo_json([msgspec.to_builtins(Finding("settings", False, str(error)))])
+            echo_json([Finding("settings", False, str(error))])
         raise
     collector, shared = asyncio.run(_collector(loaded))
     findings = [
@@ -222,7 +199,7 @@ def command(config: Path, as_json: bool) -> None:
         *asyncio.run(_judge(loaded)),
     ]
     if as_json:
-        echo_json(msgspec.to_builtins(findings))
+        echo_json(findings)
     else:
         echo(*(f"{'ok' if finding.ok else 'FAIL':6}{finding.check}: {finding.message}" for finding in findings))
     raise SystemExit(0 if all(finding.ok for finding in findings) else 1)

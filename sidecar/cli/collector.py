@@ -8,19 +8,18 @@ from typing import Any
 
 import click
 
-from sidecar.cli.output import echo
+from sidecar.cli.options import PATH
 from sidecar.policy.fields import Secret
-from sidecar.proxy.errors import StartError
 from sidecar.receipts.approvals import MAX_HOLD_S
-from sidecar.settings.checks import problems
-from sidecar.settings.model import Settings, Tls
+from sidecar.settings.checks import address_problem
+from sidecar.settings.model import Tls
 
 _Command = Callable[..., Any]
 
 
 def checked_address(_: click.Context, __: click.Parameter, address: str | None) -> str | None:
-    if address is not None and (problem := next(problems(Settings(listen=address, admin_listen="localhost:0")), None)):
-        raise click.BadParameter(problem[1])
+    if address is not None and (problem := address_problem(address)):
+        raise click.BadParameter(problem)
     return address
 
 
@@ -84,7 +83,7 @@ def _seconds(name: str, default: float, meaning: str, most: float) -> Callable[[
 )
 @click.option(
     "--kubernetes",
-    type=click.Path(path_type=Path, readable=False),
+    type=PATH,
     metavar="FILE",
     help="Apply the tenants in this file, and accept the tokens of their namespaces' pods.",
 )
@@ -115,15 +114,13 @@ def command(
       sidecar collector --state-dir /var/lib/sidecar-collector
       sidecar collector --listen 0.0.0.0:8700 --database postgresql://db/sidecar
     """
-    import uvloop
-
+    from sidecar.cli.serving import run_until_stopped
     from sidecar.collector.approvals import ApprovalOptions
     from sidecar.collector.server import serve
     from sidecar.collector.service import QueueOptions
     from sidecar.collector.startup import secret_from
     from sidecar.collector.webhook import webhook_from
     from sidecar.console.app import mount
-    from sidecar.proxy.logs import start_logging
 
     def secret(what: str, variable: str, file: str | None = None) -> str | None:
         if file is None and variable not in os.environ:
@@ -133,8 +130,8 @@ def command(
     if bool(tls_cert) != bool(tls_key):
         raise click.UsageError("Give both `--tls-cert` and `--tls-key`.")
     tls = Tls(cert_file=tls_cert, key_file=tls_key) if tls_cert and tls_key else None
-    start_logging()
-    try:
+
+    async def collect() -> None:
         webhook = webhook_from(
             secret("the webhook's URL", "SIDECAR_WEBHOOK_URL"), secret("the webhook's secret", "SIDECAR_WEBHOOK_SECRET")
         )
@@ -149,7 +146,6 @@ def command(
                 hold_s=approval_hold_s, pending_s=approval_pending_s, valid_s=approval_valid_s, webhook=webhook
             ),
         )
-        uvloop.run(serve(options, listen, admin_listen, tls, mount))
-    except StartError as error:
-        echo(*str(error).splitlines(), err=True)
-        raise SystemExit(1) from None
+        await serve(options, listen, admin_listen, tls, mount)
+
+    run_until_stopped(collect())

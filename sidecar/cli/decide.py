@@ -16,8 +16,8 @@ from sidecar.policy.document import Agent, Judge, pinning
 from sidecar.policy.facts import ANONYMOUS, Caller, Context, Decision, Facts, denial
 from sidecar.policy.reasons import Reason
 from sidecar.protocol.strict import Ambiguous, parse_json
-from sidecar.settings.load import load
-from sidecar.settings.model import Settings
+from sidecar.settings.load import load_policy
+from sidecar.settings.model import Settings, implied_server
 
 
 def _json_object(_context: click.Context, _option: click.Parameter, text: str | None) -> dict[str, Any] | None:
@@ -65,8 +65,8 @@ def command(
       sidecar decide --agent helpdesk --scope chain:read --tool get_block --json
       sidecar decide --key ci --tool push_files --arguments '{"branch": "main"}'
     """
-    settings = load(config, secrets=False).settings
-    server = server or settings.default_server or (next(iter(settings.servers)) if len(settings.servers) == 1 else None)
+    settings = load_policy(config)
+    server = server or implied_server(settings)
     if server is None:
         names = ", ".join(settings.servers) or "none"
         raise click.UsageError(f"Name a server with --server. The settings have: {names}.")
@@ -106,7 +106,7 @@ def _refusal(settings: Settings, facts: Facts) -> Decision | None:
     key = facts.caller.key
     if settings.mode == "off":
         return denial(Reason.MODE_OFF)
-    if facts.server not in settings.servers:
+    if facts.server not in settings.servers and settings.collector is None:
         return denial(Reason.SERVER_UNKNOWN)
     if key in settings.keys:
         fault = key_fault(settings.keys[key], time.time())

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from sidecar.cli.options import check_cleartext
+from sidecar.cli.options import PATH, check_cleartext
 from sidecar.cli.output import Failed
 from sidecar.dev.naming import name_of
 from sidecar.policy.fields import Secret
@@ -45,7 +45,7 @@ def _name(_: click.Context, __: click.Parameter, name: str | None) -> str | None
 )
 @click.option(
     "--state-dir",
-    type=click.Path(path_type=Path, readable=False),
+    type=PATH,
     metavar="DIR",
     help=f"Holds the history and the policy. Default: {FOLDER}/NAME.",
 )

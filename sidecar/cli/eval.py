@@ -12,7 +12,7 @@ import click
 import msgspec
 from msgspec.structs import replace
 
-from sidecar.cli.options import check_cleartext, json_option
+from sidecar.cli.options import PATH, check_cleartext, json_option
 from sidecar.cli.output import echo, echo_json
 from sidecar.judge.chat import Chat
 from sidecar.judge.evaluate import LIMITS, Result, Run, score
@@ -48,9 +48,7 @@ def _option(name: str, kind: click.FloatRange, default: float, meaning: str) -> 
 @click.option("--chat", nargs=2, multiple=True, metavar="URL MODEL", help="An OpenAI-compatible model. Repeatable.")
 @click.option("--key", "keys", nargs=2, multiple=True, metavar="URL VARIABLE", help="The variable with a URL's key.")
 @click.option("--proxy", metavar="URL", help="An HTTP proxy for hosted comparators.")
-@click.option(
-    "--pairs", type=click.Path(path_type=Path, readable=False), metavar="FILE", help="Default: the bundled set."
-)
+@click.option("--pairs", type=PATH, metavar="FILE", help="Default: the bundled set.")
 @click.option("--sha256", metavar="HEX", help="The digest that the pairs must have.")
 @_option("--max-false-allow", _SHARE, 0.01, "The rate for which a threshold is recommended.")
 @_option("--timeout-s", click.FloatRange(0, min_open=True), 120, "How long one answer may take.")

@@ -9,7 +9,7 @@ from typing import TextIO
 
 import click
 
-from sidecar.cli.options import check_period, json_option, since_option, tenant_option, until_option
+from sidecar.cli.options import PATH, check_period, json_option, since_option, tenant_option, until_option
 from sidecar.cli.output import Failed, echo, echo_json
 from sidecar.cli.remote import Remote, connect
 from sidecar.cli.sources import file_errors, progress
@@ -24,7 +24,7 @@ _FILES = {"csv": "calls.csv", "ocsf": "calls.ocsf.jsonl"}
 
 
 @click.command("export")
-@click.option("--out", type=click.Path(path_type=Path, readable=False), metavar="DIR", required=True, help="Where to.")
+@click.option("--out", type=PATH, metavar="DIR", required=True, help="Where to.")
 @click.option(
     "--format",
     "form",

@@ -4,15 +4,12 @@ import time
 from pathlib import Path
 
 import click
-import msgspec
 
-from sidecar.cli.options import config_option, json_option
-from sidecar.cli.output import echo, echo_json
+from sidecar.cli.options import NAME, config_option, json_option
+from sidecar.cli.output import echo, echo_json, echo_table
 from sidecar.identity.keys import key_digest, key_fault, mint_key
-from sidecar.policy.fields import Name
 from sidecar.policy.reasons import Reason
-from sidecar.settings.load import load
-from sidecar.settings.shape import expected
+from sidecar.settings.load import load_policy
 
 STATUS = {None: "active", Reason.KEY_EXPIRED: "expired", Reason.KEY_DISABLED: "disabled"}
 
@@ -35,7 +32,7 @@ def command() -> None:
 
 
 @command.command()
-@click.argument("name", default="new-key")
+@click.argument("name", type=NAME, default="new-key")
 @json_option
 def create(name: str, as_json: bool) -> None:
     """Mint a key, and print it once with the lines to paste.
@@ -45,10 +42,6 @@ def create(name: str, as_json: bool) -> None:
       sidecar keys create ci
       sidecar keys create ci --json | jq -r .key
     """
-    try:
-        msgspec.convert(name, Name)
-    except msgspec.ValidationError:
-        raise click.BadParameter(f"use {expected(msgspec.inspect.type_info(Name))}.", param_hint="NAME") from None
     key = mint_key()
     if as_json:
         echo_json({"name": name, "key": key, "sha256": key_digest(key)})
@@ -77,7 +70,7 @@ def list_keys(config: Path, as_json: bool) -> None:
     Example:
       sidecar keys list --config github.yaml
     """
-    settings = load(config, secrets=False).settings
+    settings = load_policy(config)
     agents: dict[str, list[str]] = {name: [] for name in settings.keys}
     for name, agent in settings.agents.items():
         if agent.key is not None:
@@ -91,6 +84,5 @@ def list_keys(config: Path, as_json: bool) -> None:
     elif not rows:
         echo("There are no keys. `sidecar keys create NAME` mints one.")
     else:
-        width = max(map(len, ["NAME", *settings.keys]))
-        for name, status, expires, bound in [("NAME", "STATUS", "EXPIRES", ["AGENTS"]), *rows]:
-            echo(f"{name:{width}}  {status:8}  {expires or 'never':25}  {', '.join(bound) or '-'}")
+        shown = [(name, status, expires or "never", ", ".join(bound) or None) for name, status, expires, bound in rows]
+        echo_table([("NAME", "STATUS", "EXPIRES", "AGENTS"), *shown])

@@ -34,11 +34,13 @@ def _time(value: str) -> datetime:
 
 NAME, TIME = click.types.FuncParamType(_name), click.types.FuncParamType(_time)
 NAME.name, TIME.name = "name", "time"
+PATH = click.Path(path_type=Path, readable=False)
+"""Whoever opens it says what is wrong with it."""
 
 
 config_option = click.option(
     "--config",
-    type=click.Path(path_type=Path, readable=False),
+    type=PATH,
     metavar="FILE",
     default="sidecar.yaml",
     envvar="SIDECAR_CONFIG",
@@ -51,7 +53,7 @@ tenant_option = click.option("--tenant", type=NAME, help="Needed only where the 
 from_option = click.option(
     "--from",
     "source",
-    type=click.Path(path_type=Path, readable=False),
+    type=PATH,
     metavar="PATH",
     help="Read a state folder or an export. Default: ask the collector.",
 )

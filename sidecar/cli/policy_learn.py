@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from sidecar.cli.options import from_option, json_option, since_option, tenant_option, until_option
+from sidecar.cli.options import PATH, from_option, json_option, since_option, tenant_option, until_option
 from sidecar.cli.output import Failed, echo, echo_json, echo_table
 from sidecar.cli.sources import decisions
 from sidecar.policy.decide import Policy
@@ -49,7 +49,7 @@ def suggest_command(
 
 
 @click.command("replay")
-@click.argument("file", type=click.Path(path_type=Path, readable=False))
+@click.argument("file", type=PATH)
 @since_option
 @until_option
 @from_option

@@ -9,7 +9,7 @@ from typing import Any
 import click
 
 from sidecar.cli.options import config_option, json_option
-from sidecar.cli.output import echo, echo_json
+from sidecar.cli.output import Failed, echo, echo_json
 from sidecar.policy.document import pinning
 from sidecar.policy.patterns import passes
 from sidecar.protocol.lists import definition, definition_digest
@@ -61,7 +61,10 @@ def command(servers: tuple[str, ...], tools: tuple[str, ...], dry_run: bool, con
             changes += _update(name, pinned[path].setdefault(name, {}), now, tools or None)
     if not dry_run:
         for path, definitions in pinned.items():
-            write_whole(path, (_pretty(definitions) + "\n").encode(), 0o644)
+            try:
+                write_whole(path, (_pretty(definitions) + "\n").encode(), 0o644)
+            except OSError as error:
+                raise Failed(f"Cannot write {path}: {error.strerror}. Check the policy's `file`.") from None
 
     if as_json:
         echo_json(changes)

@@ -6,8 +6,6 @@ from typing import Any, BinaryIO
 
 import click
 import orjson
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
-from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from sidecar.cli.options import NAME, from_option, json_option, tenant_option
 from sidecar.cli.output import Failed, echo, echo_json
@@ -95,11 +93,7 @@ def _from_folder(
             return payload, salt
         if not (source / state.SIGNING_KEY).exists():
             raise Failed(f"{source} has no {state.SIGNING_KEY}, from which salts come. Give the call's with --salt.")
-        try:
-            key = load_pem_private_key((source / state.SIGNING_KEY).read_bytes(), None)
-        except (ValueError, TypeError):
-            key = None
-        if not isinstance(key, Ed25519PrivateKey):
+        if not (key := state.read_private_key(source / state.SIGNING_KEY)):
             raise Failed(f"{source / state.SIGNING_KEY} is not an Ed25519 private key.")
         check_signed(line, key.public_key())
     return payload, call_salt(chain_secret(key, chain), str(payload.get("call", "")))

@@ -6,10 +6,11 @@ from pathlib import Path
 import click
 
 from sidecar.cli.options import config_option
-from sidecar.cli.serving import run_until_stopped
+from sidecar.cli.serving import run_until_stopped, warned
 from sidecar.proxy.client.bridge import serve
 from sidecar.proxy.messages import raw
 from sidecar.settings.load import load
+from sidecar.settings.model import implied_server
 
 
 @click.command("stdio")
@@ -27,7 +28,7 @@ def command(config: Path, agent: str | None, server: str | None) -> None:
     """
     loaded = load(config)
     names = list(loaded.settings.servers)
-    server = server or loaded.settings.default_server or (names[0] if len(names) == 1 else None)
+    server = server or implied_server(loaded.settings)
     if server is None or (server not in names and loaded.settings.collector is None):
         raise click.UsageError(f"Name one of the servers in the settings: {', '.join(names) or 'there are none'}.")
     identity = {}
@@ -39,4 +40,4 @@ def command(config: Path, agent: str | None, server: str | None) -> None:
             raise click.UsageError(f"{source} holds a control character.")
         if value:
             identity[header] = raw(prefix + value)
-    run_until_stopped(serve(config, loaded, server, identity))
+    run_until_stopped(warned(loaded.settings, serve(config, loaded, server, identity)))

@@ -11,6 +11,8 @@ from typing import Any
 import click
 import msgspec
 
+from sidecar.cli.options import PATH
+from sidecar.protocol.text import counted
 from sidecar.receipts.checks import CannotCheck, NotIntact, excerpt
 from sidecar.receipts.export import ENTRIES, is_export
 from sidecar.receipts.log_verifier import LogReport, Progress, ProofReport, verify_export, verify_proof_file
@@ -19,14 +21,13 @@ from sidecar.receipts.verifier import ChainReport, verify_chains
 
 _EXIT_CODES = {"intact": 0, "not_intact": 1, "not_checked": 2}
 _SHOWN = 10
-_PATH = click.Path(path_type=Path, readable=False)
 
 
 @click.command("verify")
-@click.argument("path", type=_PATH)
-@click.option("--key", type=_PATH, help="The key to trust: a sidecar's public.pem, or a log's key.")
-@click.option("--checkpoint", type=_PATH, help="For an export: an earlier checkpoint, which the log must extend.")
-@click.option("--receipt", type=_PATH, help="For a proof: the receipt, if not the one that the proof carries.")
+@click.argument("path", type=PATH)
+@click.option("--key", type=PATH, help="The key to trust: a sidecar's public.pem, or a log's key.")
+@click.option("--checkpoint", type=PATH, help="For an export: an earlier checkpoint, which the log must extend.")
+@click.option("--receipt", type=PATH, help="For a proof: the receipt, if not the one that the proof carries.")
 @click.option("--require-closed", is_flag=True, help="Fail a chain that does not end with a clean stop.")
 @click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 def command(
@@ -188,8 +189,7 @@ def _headline(chains: list[ChainReport]) -> str:
     types: Counter[str] = Counter()
     for chain in chains:
         types.update(chain.types)
-    total = types.total()
-    return f"Intact: {total:,} receipt{'s' * (total != 1)}" + (f" ({_counts(types)})." if types else ".")
+    return f"Intact: {counted(types.total(), 'receipt')}" + (f" ({_counts(types)})." if types else ".")
 
 
 def _counts(types: Mapping[str, int]) -> str:

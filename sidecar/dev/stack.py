@@ -36,7 +36,7 @@ from sidecar.proxy.server import serving
 from sidecar.proxy.service import Service, until
 from sidecar.receipts.shipping import NewToken, RegistryUpdate
 from sidecar.receipts.spool import Spool, StateLocked
-from sidecar.receipts.state import write_whole
+from sidecar.receipts.state import ignore_in_git, write_whole
 from sidecar.settings import model
 from sidecar.settings.model import Loaded, Server, Settings
 
@@ -156,8 +156,7 @@ def _port_problem(port: int) -> str | None:
 
 def _prepare(folder: Path, server: Server) -> list[str]:
     (folder / COLLECTOR).mkdir(0o700, exist_ok=True)
-    if not (folder / ".gitignore").exists():
-        write_whole(folder / ".gitignore", b"*\n")  # The folder holds keys, and sits in the user's project.
+    ignore_in_git(folder)
     # The collector is never away, and the last run's policy may be wider than this one's.
     (folder / CONFIG_FILE).unlink(missing_ok=True)
     before, now = _read(folder / TARGET), key_digest(repr(server.url or server.command))

@@ -4,6 +4,7 @@ from sidecar.dev.stack import Stack, Wanted, stack_for
 from sidecar.dev.terminal import Feed, event, say, show_clients, show_places
 from sidecar.policy.patterns import names_tool
 from sidecar.policy.reasons import Reason
+from sidecar.protocol.text import counted
 from sidecar.proxy.client.probe import list_tools
 from sidecar.proxy.errors import Refusal
 from sidecar.proxy.logs import spawn
@@ -34,7 +35,7 @@ async def _try_server(stack: Stack) -> None:
         event("warning", f"{cause} {_fix(wanted, refusal.reason)}")
         return
     tools = [str(tool.get("name")) for tool in listed if isinstance(tool, dict)]
-    event("server", f"`{wanted.name}` answers, with {len(tools)} tool{'s' * (len(tools) != 1)}")
+    event("server", f"`{wanted.name}` answers, with {counted(len(tools), 'tool')}")
     for option, patterns in (("--allow", wanted.quick.allow), ("--ask", wanted.quick.ask)):
         for pattern in patterns:
             if not any(names_tool([pattern], wanted.name, tool) for tool in tools):

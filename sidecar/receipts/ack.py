@@ -9,7 +9,7 @@ import msgspec
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from msgspec import Struct
 
-from sidecar.receipts.checks import NotIntact, check_signed, check_version, named_key, parse
+from sidecar.receipts.checks import NotIntact, Signed, check_signed, check_version, named_key, parse
 from sidecar.receipts.format import VERSION, seal
 from sidecar.receipts.note import NoteError, Signer, VerifierKey
 
@@ -43,17 +43,7 @@ class Trim(Struct, frozen=True):
     """The acknowledgement's line, for `seq` or later."""
 
 
-class _SignedAck(Struct):
-    payload: Ack
-    sig: str
-
-
-class _SignedTrim(Struct):
-    payload: Trim
-    sig: str
-
-
-_ACK, _TRIM = msgspec.json.Decoder(_SignedAck), msgspec.json.Decoder(_SignedTrim)
+_ACK, _TRIM = msgspec.json.Decoder(Signed[Ack]), msgspec.json.Decoder(Signed[Trim])
 
 
 def seal_ack(signer: Signer, chain: str, seq: int, link: str) -> bytes:

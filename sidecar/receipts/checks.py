@@ -6,7 +6,7 @@ The verifier, a sidecar's recovery and the collector's ingest all follow a chain
 import codecs
 import re
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 import orjson
@@ -94,12 +94,14 @@ class Payload(Struct, gc=False):
             self.policy_digest = None
 
 
-class _Receipt(Struct, gc=False):
-    payload: Payload
+class Signed(Struct, Generic[_T], gc=False):
+    """The form of every signed line."""
+
+    payload: _T
     sig: str
 
 
-_RECEIPT = msgspec.json.Decoder(_Receipt)
+_RECEIPT = msgspec.json.Decoder(Signed[Payload])
 
 
 class Head:

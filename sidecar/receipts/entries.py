@@ -23,7 +23,7 @@ import msgspec
 import orjson
 from msgspec import Meta, Struct
 
-from sidecar.receipts.checks import NotIntact, Payload, parse, parse_receipt
+from sidecar.receipts.checks import NotIntact, Payload, Signed, parse, parse_receipt
 from sidecar.receipts.format import ENTRY_TYPES, VERSION, seal, timestamp
 from sidecar.receipts.note import Signer
 
@@ -62,12 +62,7 @@ class Stub(Struct, gc=False, forbid_unknown_fields=True):
     seq: Count | None
 
 
-class _Signed(Struct, gc=False):
-    payload: Entry
-    sig: str
-
-
-_ENTRY, _STUB = msgspec.json.Decoder(_Signed), msgspec.json.Decoder(Stub)
+_ENTRY, _STUB = msgspec.json.Decoder(Signed[Entry]), msgspec.json.Decoder(Stub)
 _STUB_START = b'{"pruned":'
 
 

@@ -27,7 +27,7 @@ import msgspec
 from msgspec import Struct
 
 from sidecar.receipts import state
-from sidecar.receipts.checks import NotIntact, Payload, parse
+from sidecar.receipts.checks import NotIntact, Payload, Signed, parse
 from sidecar.receipts.entries import Count, Entry, Hash, Stub, parse_entry, parse_line
 from sidecar.receipts.format import VERSION, seal
 from sidecar.receipts.note import Signer
@@ -61,12 +61,7 @@ class Outside(Struct, frozen=True, forbid_unknown_fields=True):
     proof: list[Hash]
 
 
-class _Signed(Struct):
-    payload: Manifest
-    sig: str
-
-
-_MANIFEST = msgspec.json.Decoder(_Signed)
+_MANIFEST = msgspec.json.Decoder(Signed[Manifest])
 
 
 def seal_manifest(

@@ -53,6 +53,8 @@ def claim(state_dir: Path, chain_dir: Path) -> BinaryIO:
         if not folder.is_dir():
             folder.mkdir(0o700, parents=True, exist_ok=True)
             sync_folder(folder.parent)
+            if folder == state_dir:
+                ignore_in_git(folder)
     lock = (chain_dir / "lock").open("ab")
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -62,6 +64,12 @@ def claim(state_dir: Path, chain_dir: Path) -> BinaryIO:
             f"Another process is using the state folder {state_dir}. Stop it, or give this one its own `state_dir`."
         ) from None
     return lock
+
+
+def ignore_in_git(folder: Path) -> None:
+    """By default a folder of keys sits beside a settings file, which people commit."""
+    if not (path := folder / ".gitignore").exists():
+        path.write_bytes(b"*\n")
 
 
 @contextmanager
@@ -88,11 +96,7 @@ def signing_key(state_dir: Path) -> Ed25519PrivateKey:
             write_whole(path, pem)
     if published and not signed:
         raise damaged(state_dir, "its receipts are missing")
-    try:
-        key = serialization.load_pem_private_key(path.read_bytes(), None)
-    except (ValueError, TypeError, UnsupportedAlgorithm):
-        key = None
-    if not isinstance(key, Ed25519PrivateKey):
+    if not (key := read_private_key(path)):
         raise damaged(state_dir, f"{SIGNING_KEY} is not an Ed25519 private key")
     if published and read_public_key(state_dir / PUBLIC_KEY) != key.public_key():
         raise damaged(state_dir, f"{PUBLIC_KEY} does not match {SIGNING_KEY}")
@@ -123,6 +127,15 @@ def read_public_key(path: Path) -> Ed25519PublicKey | None:
     except (ValueError, UnsupportedAlgorithm):
         return None
     return key if isinstance(key, Ed25519PublicKey) else None
+
+
+def read_private_key(path: Path) -> Ed25519PrivateKey | None:
+    """The key in a PEM file with no password, or None if it holds anything else."""
+    try:
+        key = serialization.load_pem_private_key(path.read_bytes(), None)
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        return None
+    return key if isinstance(key, Ed25519PrivateKey) else None
 
 
 def write_whole(path: Path, data: bytes, mode: int = 0o600) -> None:

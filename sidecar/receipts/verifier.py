@@ -57,9 +57,6 @@ def verify_chains(path: Path, key_file: Path | None = None, *, require_closed: b
             if chain.seq and chains.setdefault(chain.id, chain) is not chain:
                 raise NotIntact(5, f"the chain {chain.id} is repeated", "one copy", f"another in {source}")
             key = chain.key
-        for folder in (path, *path.glob(f"{state.CHAINS}/*")) if whole_state else ():
-            if state.expects_receipts(folder) and not any(folder.glob(f"{state.RECEIPTS}/*.json*")):
-                raise NotIntact(3, f"the receipts of {folder} are missing", "`start` at seq 0", "nothing")
         if not chains:
             if (path / state.PUBLIC_KEY).exists():
                 raise _missing(path)

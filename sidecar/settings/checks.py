@@ -30,8 +30,8 @@ _ORIGIN = re.compile(rf"[a-z][a-z0-9+.-]*://{_HOST}(?::\d{{1,5}})?", re.ASCII)
 def problems(settings: Settings) -> Iterator[Problem]:
     """Yield each problem with its place."""
     for field in ("listen", "admin_listen"):
-        if not _is_address(getattr(settings, field)):
-            yield (field,), 'this must be HOST:PORT, as in `127.0.0.1:8080`, `0.0.0.0:8080` or `"[::1]:8080"`.'
+        if problem := address_problem(getattr(settings, field)):
+            yield (field,), problem
     if settings.listen == settings.admin_listen and not settings.listen.endswith(":0"):
         yield ("admin_listen",), "this is the same address as `listen`. Give each its own port."
     if settings.public_url is not None and (problem := url_problem(settings.public_url, query=False)):
@@ -103,6 +103,12 @@ def url_problem(url: str, query: bool = True, *, secret: bool = False) -> str | 
     if "?" in url and not query:
         return "this URL cannot hold a query. Remove the `?` and what follows it."
     return cleartext_problem(url) if secret else None
+
+
+def address_problem(address: str) -> str | None:
+    if _is_address(address):
+        return None
+    return 'this must be HOST:PORT, as in `127.0.0.1:8080`, `0.0.0.0:8080` or `"[::1]:8080"`.'
 
 
 def _server_problems(server: Server) -> Iterator[Problem]:

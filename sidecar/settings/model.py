@@ -124,6 +124,11 @@ def every_server(settings: Settings) -> dict[str, Server]:
     return {name: provider.as_server() for name, provider in settings.providers.items()} | settings.servers
 
 
+def implied_server(settings: Settings) -> str | None:
+    """The server that a command means if it names none."""
+    return settings.default_server or (next(iter(settings.servers)) if len(settings.servers) == 1 else None)
+
+
 class Loaded(Struct, frozen=True):
     """Valid settings, with absolute paths, and the values of their secrets."""
 
@@ -132,6 +137,10 @@ class Loaded(Struct, frozen=True):
     stamps: Stamps = {}
     has_policy: bool = True
     """Whether the file holds any of the policy document. If so, all of the policy is the file's."""
+
+    @property
+    def follows_collector(self) -> bool:
+        return self.settings.collector is not None and not self.has_policy
 
     @property
     def folder(self) -> Path:

@@ -1,4 +1,5 @@
 import json
+import os
 from pathlib import Path
 
 import msgspec
@@ -95,3 +96,12 @@ def test_introspection_secret_reaches_only_sidecars(apply, admin, shared_collect
     assert admin.refused("PUT", "registry", {"document": {}, "client_secret": "a"})["error"] == "INVALID"
     apply(mode="permissive")
     assert "client_secret" not in pods.get("config")
+
+
+def test_file_may_be_a_pipe(invoke, admin):
+    reading, writing = os.pipe()
+    os.write(writing, b"mode: permissive")
+    os.close(writing)
+    result = invoke("apply", f"/dev/fd/{reading}")
+    os.close(reading)
+    assert (result.exit_code, admin.get("registry")["document"]) == (0, {"mode": "permissive"})

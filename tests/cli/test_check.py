@@ -83,3 +83,22 @@ def test_collector_is_asked_and_what_it_supplies_is_not_missed(invoke, admin, mo
     assert invoke("check", settings=own_policy).exit_code == 0
     monkeypatch.setenv("SIDECAR_TOKEN", "sct_wrong")
     assert list(failures(invoke("check", "--json"))) == ["collector"]
+
+
+def test_restriction_that_misspells_its_server_is_reported_by_check_and_run(invoke, run_sidecar, server):
+    pace = {"name": "pace", "type": "rate_limit", "calls": 1, "per_s": 1, "tools": ["mian__write", "m*__a__b", "read"]}
+    settings = settings_for(servers={"main": server}, policies=[pace])
+    [(check, message)] = failures(invoke("check", "--json", settings=settings)).items()
+    assert (check, message.partition(". ")[0]) == ("patterns", "No server can match `mian__write` in policy `pace`")
+    assert [entry["detail"] for entry in run_sidecar(settings).logged("stray_patterns")] == [message]
+
+
+def test_providers_alone_are_enough(invoke):
+    settings = settings_for(servers={}, providers={"llm": {"url": "http://127.0.0.1:1"}})
+    assert invoke("check", settings=settings).exit_code == 0
+
+
+def test_pins_that_cannot_be_written_get_a_message(invoke, server):
+    pins = {"name": "pins", "type": "tool_pins", "file": "absent/pins.json"}
+    result = invoke("policy", "pin", settings=settings_for(servers={"main": server}, policies=[pins]))
+    assert (result.exit_code, "Cannot write" in result.stderr) == (2, True)

@@ -6,6 +6,7 @@ from tests.harness import settings_for
 
 SERVER = {"url": "http://127.0.0.1:1/mcp", "credential": {"env": "NOT_SET"}}
 SETTINGS = settings_for(allowed_tools=["read"], servers={"main": SERVER})
+LINK = {"collector": {"url": "http://127.0.0.1:1", "token": {"env": "NOT_SET"}}}
 OPEN = {"mode": "permissive", "anonymous": True}
 
 
@@ -22,6 +23,7 @@ def with_ci(**fields):
         ("--agent bot", with_ci(disabled=True) | OPEN, "KEY_DISABLED"),
         ("--agent bot", {"servers": {"a": SERVER, "b": SERVER}, "default_server": "b"}, "ALLOWED"),
         ("--agent bot --server other", {}, "SERVER_UNKNOWN"),
+        ("--agent bot --server other", LINK, "ALLOWED"),
         ("--agent bot --key ops", {}, "AGENT_INVALID"),
         ("--agent stranger", {}, "AGENT_INVALID"),
         ("--key ci", {}, "AGENT_REQUIRED"),
@@ -46,3 +48,9 @@ def test_server_is_not_guessed_among_several(invoke):
     result = invoke("decide", "--tool", "read", settings=SETTINGS | {"servers": {"a": SERVER, "b": SERVER}})
     assert result.exit_code == 2
     assert "a, b" in result.stderr
+
+
+@pytest.mark.parametrize("command", ["decide --tool read", "keys list"])
+def test_collectors_policy_is_not_taken_to_be_empty(invoke, command):
+    result = invoke(*command.split(), settings=LINK | {"servers": {"main": SERVER}})
+    assert (result.exit_code, result.stdout, "takes the collector's" in result.stderr) == (2, "", True)

@@ -1,7 +1,5 @@
 import csv
 import json
-import time
-from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -9,26 +7,6 @@ from jsonschema import Draft202012Validator
 
 from sidecar.receipts.format import link
 from sidecar.receipts.tables import OCSF_VERSION
-
-
-def test_whole_log_and_a_pruned_period_verify(invoke, admin, chain):
-    chain.call()
-    chain.ship()
-    middle = datetime.now(UTC).isoformat()
-    time.sleep(1.1)  # A period is cut at the log's `time` entries, which are a second apart.
-    chain.call(caller={"key": "gone"})
-    chain.call()
-    chain.ship()
-    admin.post("prune", {"key": "gone"})
-    sizes = {}
-    for name, period in {
-        "all": [],
-        "late": ["--since", datetime.now(UTC).isoformat()],
-        "early": ["--until", middle],
-    }.items():
-        sizes[name] = json.loads(invoke("export", "--out", name, "--json", *period).stdout)["entries"]
-        assert invoke("verify", name, "--key", "all/log.key").exit_code == 0
-    assert max(sizes["early"], sizes["late"]) < sizes["all"] == admin.checkpoint().size
 
 
 @pytest.mark.parametrize("form", ["log", "csv"])

@@ -50,13 +50,20 @@ def test_policy_that_never_came_is_on_the_record_and_no_other_may_be_missing(inv
     assert invoke("verify", "log").exit_code == 1
 
 
-def test_period_that_begins_with_a_move_to_another_workload_verifies(invoke, chain):
+def test_pruned_period_that_begins_with_a_move_to_another_workload_verifies(invoke, admin, chain):
     chain.call()
     chain.ship()
+    middle = datetime.now(UTC).isoformat()
     time.sleep(1.1)  # A period is cut at the log's `time` entries, which are a second apart.
     since = datetime.now(UTC).isoformat()
     chain.client.put(chain.path, chain.enrolment | {"workload": {"host": "pod-2"}})
+    chain.call(caller={"key": "gone"})
     chain.call()
     chain.ship()
+    admin.post("prune", {"key": "gone"})
 
-    assert verified(invoke, "log", "--since", since)["chains"][0]["receipts"] == 2
+    whole, early = verified(invoke, "all")["log"], verified(invoke, "early", "--until", middle)["log"]
+    late = verified(invoke, "late", "--since", since)
+    assert (late["chains"][0]["receipts"], late["log"]["pruned"]) == (2, 2)
+    assert whole["key"] == early["key"] == late["log"]["key"]
+    assert 0 == whole["first"] < early["end"] <= late["log"]["first"] < whole["end"] == admin.checkpoint().size

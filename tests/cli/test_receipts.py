@@ -70,6 +70,7 @@ def test_body_is_proved_by_the_collector_and_then_offline(invoke, chain):
 def test_state_folder_is_searched_and_proves_a_request(invoke, sidecar, server):
     receipt = send(sidecar.url, call(text="hello")).getheader("X-Receipt-Id")
     sidecar.receipts("outcome", 1)
+    assert (sidecar.state / ".gitignore").read_text() == "*\n"
     source = "--from", str(sidecar.state)
     [found] = json.loads(invoke("receipts", "--json", *source).stdout)
     assert (found["receipt"], found["result"], found["side_effect"]) == (receipt, "PASS", True)
