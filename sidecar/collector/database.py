@@ -16,7 +16,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Connection, Executable, Row, Select, Table, exc, func, select
+from sqlalchemy import ColumnElement, Connection, Executable, Row, Select, Table, any_, exc, func, select
 from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine, create_async_engine
 
@@ -159,6 +159,10 @@ class Database:
     def upsert(self, table: Table) -> postgresql.Insert | sqlite.Insert:
         """An INSERT that takes `on_conflict_…`."""
         return postgresql.insert(table) if self.postgres else sqlite.insert(table)
+
+    def looked_up(self, column: ColumnElement[Any], values: Selection) -> ColumnElement[bool]:
+        """`IN` as one descent of an index for each value. PostgreSQL would weigh that against testing every row."""
+        return column == any_(func.array(values.scalar_subquery())) if self.postgres else column.in_(values)
 
     async def many(self, connection: AsyncConnection, statement: Any, rows: Sequence[dict[str, Any]]) -> None:
         """Run a long-lived statement for each row of plain values, at a third of the cost of `execute`."""

@@ -18,6 +18,10 @@ def _key(name: str, kind: Any, *constraints: Any) -> Column[Any]:
     return Column(name, kind, *constraints, primary_key=True, autoincrement=False)
 
 
+def _partial(name: str, where: str, *columns: str) -> Index:
+    return Index(name, *columns, sqlite_where=text(where), postgresql_where=text(where))
+
+
 # One row. `revision` counts changes of tokens and registries.
 collector = Table("collector", metadata, _key("key_id", Text), _required("revision", BigInteger))
 
@@ -106,12 +110,7 @@ entries = Table(
     _required("leaf", LargeBinary),
     Column("line", LargeBinary),  # Null once pruned.
     Index("entries_by_receipt", "chain_id", "seq", unique=True),
-    Index(
-        "entries_of_collector",
-        *("tenant_id", "type", "time_us", "position"),
-        sqlite_where=text("seq IS NULL"),
-        postgresql_where=text("seq IS NULL"),
-    ),
+    _partial("entries_of_collector", "seq IS NULL", "tenant_id", "type", "time_us", "position"),
 )
 
 nodes = Table(
@@ -154,14 +153,12 @@ calls = Table(
     Column("grounds", BigInteger),  # A keyed hash of what replay reads. Null if the call is in no tally.
     *(Column(name, BigInteger) for name in ("duration_us", "tokens", "cost_micros")),
     Index("calls_by_id", "call", "chain_id", unique=True),
-    Index(
-        "calls_that_failed",
-        *("tenant_id", "result", "time_us", "position", "facet"),
-        sqlite_where=text("result = 'FAIL'"),
-        postgresql_where=text("result = 'FAIL'"),
-    ),
+    _partial("calls_that_failed", "result = 'FAIL'", "tenant_id", "result", "time_us", "position", "facet"),
+    _partial("calls_that_failed_by_session", "result = 'FAIL'", "session", "result", "time_us", "position", "facet"),
     Index("calls_by_facet", "facet", "time_us", "position"),
     Index("calls_by_session", "session", "time_us", "position", "facet"),
+    # A query that names the session's complement cannot be planned over the index above, which reads it all.
+    Index("calls_by_session_and_facet", text("(~session)"), "facet", "time_us", "position"),
     sqlite_with_rowid=False,
 )
 
@@ -177,12 +174,7 @@ tallies = Table(
     *(_required(name, BigInteger) for name in ("calls", "denied", "passed", "failed", "unknown")),
     *(_required(name, BigInteger) for name in ("models", "tokens", "uncounted", "cost_micros", "unpriced")),
     Column("label", Text),
-    Index(
-        "tallies_of_sessions",
-        *("tenant_id", "series", "last_us", "subject"),
-        sqlite_where=text("series = 4"),
-        postgresql_where=text("series = 4"),
-    ),
+    _partial("tallies_of_sessions", "series = 4", "tenant_id", "series", "last_us", "subject"),
     sqlite_with_rowid=False,
 )
 

@@ -1,7 +1,8 @@
 """Finding calls, joined to their outcomes.
 
-A filter is first turned into the facets that match it. A page then comes from the newest calls if it can, which suits a
-broad filter, and otherwise from the index by facet, which suits a narrow one. Neither reads a line that is not shown.
+A filter is first turned into the facets that match it. A page then comes from the newest calls of the tenant or the
+session if it can, which suits a broad filter, and otherwise from an index by facet, which suits a narrow one. Neither
+reads a line that is not shown.
 """
 
 from collections.abc import Sequence
@@ -65,24 +66,23 @@ class Search:
     async def find(self, tenant: Tenant, query: Query) -> CallPage:
         newest = select(calls.c.time_us, calls.c.position, calls.c.facet).where(*_period(query))
         newest = newest.order_by(calls.c.time_us.desc(), calls.c.position.desc())
-        own, matching, wanted = calls.c.tenant_id == tenant.id, _matching_facets(tenant, query), query.limit + 1
+        session, matching, wanted = self._session(tenant, query), _matching_facets(tenant, query), query.limit + 1
+        within = newest.where(calls.c.tenant_id == tenant.id if session is None else calls.c.session == session)
 
         async def page(found: Selection) -> Sequence[Record]:
             return await self._database.rows(_joined(tenant, found.limit(wanted).subquery()))
 
-        failed = [_FAILED] if isinstance(query, Browsing) and query.failed else []
-        if query.session is not None:
-            rows = await page(newest.where(*self._conditions(tenant, query), *failed))
-        elif failed:
-            rows = await page(newest.where(own, *self._conditions(tenant, query), *failed))
+        if isinstance(query, Browsing) and query.failed:
+            rows = await page(within.where(_FAILED, *_has_facet(matching)))
         elif matching is None:
-            rows = await page(newest.where(own))
+            rows = await page(within)
         else:
-            recent = newest.where(own).limit(RECENT_CALLS).subquery()
+            recent = within.limit(RECENT_CALLS).subquery()
             sifted = select(recent).where(among(recent.c.facet, matching))
             rows = await page(sifted.order_by(recent.c.time_us.desc(), recent.c.position.desc()))
             if len(rows) < wanted:
-                rows = await page(newest.where(calls.c.facet.in_(matching)))
+                narrowed = newest if session is None else newest.where(calls.c.session.bitwise_not() == ~session)
+                rows = await page(narrowed.where(self._database.looked_up(calls.c.facet, matching)))
         shown = sorted(rows, key=lambda row: (row.time_us, row.position), reverse=True)[: query.limit]
         cursor = f"{shown[-1].time_us}-{shown[-1].position}" if len(rows) == wanted else None
         return CallPage([_call(row) for row in shown], cursor)
@@ -93,11 +93,13 @@ class Search:
             case((calls.c.outcome_position > calls.c.decision_position, calls.c.outcome_position)),
             calls.c.decision_position,
         )
-        # As sums, these tempt no planner to start from the calls, which may be many, when the run is short.
-        conditions = self._conditions(tenant, wanted, calls.c.session + 0)
         found = _calls_of_entries(tenant).where(entries.c.position >= first, entries.c.position < end)
-        found = found.where(entries.c.position + 0 == latest, *conditions).limit(TAIL_STEP)
-        rows = await self._database.rows(_joined(tenant, found.subquery()).add_columns(latest.label("latest")))
+        # As sums, these tempt no planner to start from the calls, which may be many, when the run is short.
+        if (session := self._session(tenant, wanted)) is not None:
+            found = found.where(calls.c.session + 0 == session)
+        found = found.where(entries.c.position + 0 == latest, *_has_facet(_matching_facets(tenant, wanted)))
+        shown = _joined(tenant, found.limit(TAIL_STEP).subquery())
+        rows = await self._database.rows(shown.add_columns(latest.label("latest")))
         return [(row.latest, _call(row)) for row in sorted(rows, key=lambda row: row.latest)]
 
     async def receipt(self, tenant: Tenant, chain: str, seq: int) -> ReceiptInfo:
@@ -124,21 +126,19 @@ class Search:
             raise Failure(Code.PRUNED, f"The receipt {chain}:{seq} was pruned. Its hash is entry {row.position}.")
         return row
 
-    def _conditions(
-        self, tenant: Tenant, wanted: Filter, session: ColumnElement[Any] = calls.c.session
-    ) -> list[ColumnElement[bool]]:
-        """A filter for calls that some other index has found."""
-        conditions: list[ColumnElement[bool]] = []
-        if (session_id := column(wanted.session)) is not None:
-            conditions.append(session == session_number(self._store.keys, tenant, session_id))
-        if (matching := _matching_facets(tenant, wanted)) is not None:
-            conditions.append(among(calls.c.facet, matching))
-        return conditions
+    def _session(self, tenant: Tenant, wanted: Filter) -> int | None:
+        name = column(wanted.session)
+        return None if name is None else session_number(self._store.keys, tenant, name)
 
 
 def among(facet: ColumnElement[Any], matching: Selection) -> ColumnElement[bool]:
     """`IN` as a test of each row against a set that is built once. A planner cannot turn this into a join."""
     return facet.in_(matching).is_(True)
+
+
+def _has_facet(matching: Selection | None) -> list[ColumnElement[bool]]:
+    """A filter for calls that some other index has found."""
+    return [] if matching is None else [among(calls.c.facet, matching)]
 
 
 def _matching_facets(tenant: Tenant, wanted: Filter) -> Selection | None:

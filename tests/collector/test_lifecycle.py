@@ -139,6 +139,7 @@ def test_standing_retention_and_limits_in_process(tmp_path):
     in_process(work, state_dir=tmp_path, retain_days=1e-9)
 
 
+@pytest.mark.filterwarnings("ignore:.*expression-based index")
 def test_migrations_give_the_schema(new_database, tmp_path):
     async def work(collector):
         async with collector.store.database.writing() as connection:

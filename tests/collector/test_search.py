@@ -1,5 +1,6 @@
 import asyncio
 import random
+from types import SimpleNamespace
 
 import msgspec
 
@@ -53,6 +54,42 @@ def test_any_filter_pages_through_exactly_its_calls(new_database, tmp_path, monk
             monkeypatch.setattr(chains, "GONE_S", -1)
             assert (await collector.search.find(tenant, newest)).calls[0].result == "UNKNOWN"
             assert (await collector.chains.one(tenant, chain.id)).state == "gone"
+
+    asyncio.run(main())
+
+
+def test_search_that_finds_nothing_does_not_read_a_longer_session_for_longer(tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "RECENT_CALLS", 10)
+    chain, steps = Chain(Client(None, "acme", None)), []
+
+    async def main():
+        async with running(Options(state_dir=tmp_path)) as collector:
+            tenant, database = await collector.access.create_tenant("acme"), collector.store.database
+            await collector.chains.enrol(tenant, "edge", chain.id, Enrolment(**chain.enrolment))
+
+            async def counted(query):
+                """Count the instructions that SQLite runs."""
+                async with database.writing() as connection:
+                    driver = (await connection.get_raw_connection()).driver_connection
+                    await driver.set_progress_handler(lambda: steps.append(1), 100)
+                    rows = (await connection.execute(query)).all()
+                    await driver.set_progress_handler(None, 0)
+                return rows
+
+            async def work_after(calls):
+                for _ in range(calls):
+                    chain.decide(session_id="long")
+                    chain.settle(chain.decide(agent="other"), "FAIL")
+                await collector.ingest.take(tenant, "edge", chain.id, b"".join(chain.lines))
+                steps.clear()
+                for wanted in ({"agent": "other"}, {"tool": "none"}, {"failed": True}):
+                    assert not (await collector.search.find(tenant, search.Browsing(session="long", **wanted))).calls
+                return len(steps)
+
+            reading = SimpleNamespace(database=SimpleNamespace(rows=counted), keys=collector.store.keys)
+            collector.search = search.Search(reading, collector.chains)
+            short = await work_after(10)
+            assert short > 0 and await work_after(150) <= short + 3
 
     asyncio.run(main())
 
