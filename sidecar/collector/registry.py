@@ -9,7 +9,7 @@ Invariants:
 """
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cache
 from itertools import chain
 from typing import Any, cast
@@ -24,9 +24,9 @@ from sidecar.collector.clock import from_us
 from sidecar.collector.database import Record, Selection
 from sidecar.collector.difference import differences
 from sidecar.collector.errors import Failure
-from sidecar.collector.log import COLLECTOR, Store, Tenant
+from sidecar.collector.log import COLLECTOR, Appender, Store, Tenant
 from sidecar.collector.policies import Policies
-from sidecar.collector.schema import policies, revisions
+from sidecar.collector.schema import policies, revisions, tenants
 from sidecar.collector.servers import Servers, is_shared, resolve
 from sidecar.identity.jwks import read_jwks
 from sidecar.policy.decide import Policy
@@ -40,6 +40,7 @@ from sidecar.settings.shape import unwrap
 
 _HIDDEN = "(hidden)"
 _CLIENT_SECRET = ("oidc", "introspection", "client_secret")
+_PARTS = ("document", "servers", "client_secret")
 
 
 class _State(Struct, frozen=True):
@@ -98,32 +99,68 @@ class Registry:
 
     async def apply(self, tenant: Tenant, by: str, wanted: RegistryUpdate) -> Applied:
         async with self._store.appending(tenant) as log:
-            state = self._state(tenant, (await log.connection.execute(_latest(tenant))).first())
-            planned, policy, servers, client_secret = _plan(state, wanted)
-            if not planned.differences:
-                return planned
-            version, public = planned.version + 1, msgspec.json.encode(_masked(servers))
-            credentials = {name: server.credential for name, server in servers.items() if server.credential}
-            if client_secret:
-                credentials[_destination(policy.canonical)] = client_secret
-            sealed = self._store.keys.encrypt(msgspec.json.encode(credentials), *_binding(tenant, version, public))
-            previous = revisions.c.tenant_id == tenant.id, revisions.c.version == planned.version
-            await log.connection.execute(update(revisions).where(*previous).values(credentials=None))
-            await self._policies.keep(log, policy.digest, policy.canonical)
-            row = {"tenant_id": tenant.id, "version": version, "policy_digest": policy.digest, "created_by": by}
-            await log.connection.execute(
-                insert(revisions).values(**row, time_us=log.time_us, servers=public, credentials=sealed)
-            )
-            log.record(
-                "policy",
-                by,
-                version=version,
-                policy_digest=policy.digest,
-                mode=policy.document.mode,
-                servers_changed=sorted({d.path[1] for d in planned.differences if d.path[0] == "servers"}),
-            )
-            await announce(log.connection)
-        self._changes.wake()
+            applied = await self._write(log, by, await self._locked(log), wanted)
+        if applied.differences:
+            self._changes.wake()
+        return applied
+
+    async def declare(self, tenant: Tenant, by: str, wanted: RegistryUpdate) -> Applied:
+        """Apply only the parts that differ from the last declaration, so that a repeat undoes nobody's later edit."""
+        given = {part: value for part in _PARTS if (value := getattr(wanted, part)) not in (UNSET, None)}
+        marks = {
+            part: self._store.keys.number([tenant.id, msgspec.json.encode(value, order="sorted").decode()])
+            for part, value in given.items()
+        }
+        document = msgspec.json.encode(given.get("document", {}))
+        async with self._store.appending(tenant) as log:
+            state = await self._locked(log)
+            last = msgspec.json.decode(await log.connection.scalar(_declared(tenant)) or b"{}")
+            news = {part: value for part, value in given.items() if marks[part] != last.get(part)}
+            if "document" in news:
+                news["client_secret"] = wanted.client_secret
+            elif "client_secret" in news and _destination(state.document) != _destination(document):
+                del news["client_secret"]  # Someone has since chosen another place to send it.
+            noting = update(tenants).where(tenants.c.id == tenant.id).values(declared=msgspec.json.encode(marks))
+            await log.connection.execute(noting)
+            applied = await self._write(log, by, state, RegistryUpdate(**news))
+        if applied.differences:
+            self._changes.wake()
+        return applied
+
+    async def declared(self, tenant: Tenant) -> Collection[str]:
+        """The fields of RegistryUpdate that the last declaration gave."""
+        [(marks,)] = await self._database.rows(_declared(tenant))
+        return set(msgspec.json.decode(marks or b"{}"))
+
+    async def _locked(self, log: Appender) -> _State:
+        return self._state(log.tenant, (await log.connection.execute(_latest(log.tenant))).first())
+
+    async def _write(self, log: Appender, by: str, state: _State, wanted: RegistryUpdate) -> Applied:
+        tenant = log.tenant
+        planned, policy, servers, client_secret = _plan(state, wanted)
+        if not planned.differences:
+            return planned
+        version, public = planned.version + 1, msgspec.json.encode(_masked(servers))
+        credentials = {name: server.credential for name, server in servers.items() if server.credential}
+        if client_secret:
+            credentials[_destination(policy.canonical)] = client_secret
+        sealed = self._store.keys.encrypt(msgspec.json.encode(credentials), *_binding(tenant, version, public))
+        previous = revisions.c.tenant_id == tenant.id, revisions.c.version == planned.version
+        await log.connection.execute(update(revisions).where(*previous).values(credentials=None))
+        await self._policies.keep(log, policy.digest, policy.canonical)
+        row = {"tenant_id": tenant.id, "version": version, "policy_digest": policy.digest, "created_by": by}
+        await log.connection.execute(
+            insert(revisions).values(**row, time_us=log.time_us, servers=public, credentials=sealed)
+        )
+        log.record(
+            "policy",
+            by,
+            version=version,
+            policy_digest=policy.digest,
+            mode=policy.document.mode,
+            servers_changed=sorted({d.path[1] for d in planned.differences if d.path[0] == "servers"}),
+        )
+        await announce(log.connection)
         return replace(planned, version=version)
 
     def _state(self, tenant: Tenant, row: Record | None) -> _State:
@@ -140,6 +177,10 @@ def _latest(tenant: Tenant) -> Selection:
     named = (policies.c.tenant_id == revisions.c.tenant_id) & (policies.c.digest == revisions.c.policy_digest)
     query = select(revisions, policies.c.document).join(policies, named).where(revisions.c.tenant_id == tenant.id)
     return query.order_by(revisions.c.version.desc()).limit(1)
+
+
+def _declared(tenant: Tenant) -> Selection:
+    return select(tenants.c.declared).where(tenants.c.id == tenant.id)
 
 
 def _revision(row: Record) -> Revision:

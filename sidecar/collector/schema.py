@@ -36,6 +36,9 @@ tenants = Table(
     _required("frontier", LargeBinary),
     Column("stamped_us", BigInteger),  # The last `time` entry.
     _required("pruned_below", BigInteger),  # Retention by age has nothing left to do below this position.
+    Column(
+        "declared", LargeBinary
+    ),  # JSON: a keyed hash of each part of the registry that the tenants' file last gave.
 )
 
 tokens = Table(

@@ -15,7 +15,6 @@ from sidecar.collector.api import routing
 from sidecar.collector.api.routing import ADMINS, APPROVERS, READERS, STATUS
 from sidecar.collector.errors import Failure
 from sidecar.collector.figures import Figures
-from sidecar.collector.kubernetes.tenants import BY as DECLARED_BY
 from sidecar.collector.log import Tenant
 from sidecar.collector.logins import Logins
 from sidecar.collector.service import Collector
@@ -50,8 +49,8 @@ SECTIONS = (
 )
 DAYS = {"Today": 1, "7d": 7, "30d": 30}
 MAX_FORM_BYTES = 4 * 2**20
-_EDITORS = ("agents", "servers", "policies", "organization")
-_RECENT_VERSIONS = 20
+_EDITS = {"agents": "document", "policies": "document", "organization": "document", "servers": "servers"}
+"""The part of the registry that each section changes."""
 
 _T = TypeVar("_T")
 
@@ -200,17 +199,11 @@ async def _admit(visit: Visit, holder: Holder, roles: tuple[Role, ...]) -> None:
             "base": visit.base,
             "sections": [(path, title) for path, title, allowed in SECTIONS if holder.role in allowed],
             "section": section,
-            "declared": section in _EDITORS and await _is_declared(visit),
+            "declared": section in _EDITS and _EDITS[section] in await visit.collector.registry.declared(tenant),
             "waiting": len(await visit.figures.waiting()) if holder.role in APPROVERS else 0,
         }
     if holder.role not in roles:
         raise Failure(Code.FORBIDDEN, f"This needs the role {' or '.join(roles)}, not {holder.role}.")
-
-
-async def _is_declared(visit: Visit) -> bool:
-    """Whether a recent version came from the chart's values."""
-    recent = await visit.collector.registry.history(visit.tenant, None, _RECENT_VERSIONS)
-    return any(revision.by == DECLARED_BY for revision in recent)
 
 
 def _check_origin(request: web.Request) -> None:

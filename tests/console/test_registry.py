@@ -1,16 +1,19 @@
 import asyncio
 import hashlib
 import re
-from types import SimpleNamespace
+
+import pytest
+from msgspec import UNSET
+from msgspec.structs import replace
 
 from sidecar.collector.api.app import api_application
-from sidecar.collector.kubernetes.tenants import BY
+from sidecar.collector.errors import Failure
 from sidecar.collector.server import listening
 from sidecar.collector.service import running
 from sidecar.collector.startup import Options
 from sidecar.console.app import mount
-from sidecar.receipts.shipping import RegistryUpdate
-from tests.collector.rig import ADMIN_TOKEN
+from sidecar.receipts.shipping import ConnectedServer, RegistryUpdate
+from tests.collector.rig import ADMIN_TOKEN, Client
 from tests.console.browser import Browser
 from tests.console.conftest import on_both_databases
 from tests.console.test_policies import save, text_of
@@ -118,14 +121,36 @@ def test_edits_keep_what_their_forms_do_not_show(admin, chain, browser):
     assert admin.get("registry")["servers"] == shown and "chart's values" not in editor.text
 
 
-def test_editors_warn_that_the_charts_values_would_undo_a_change(tmp_path):
-    async def pages():
-        async with running(Options(state_dir=tmp_path, admin_token=ADMIN_TOKEN)) as collector:
-            tenant = await collector.access.create_tenant("acme")
-            await collector.registry.apply(tenant, BY, RegistryUpdate(DOCUMENT))
-            async with listening(mount(api_application(collector)), "127.0.0.1:0") as url:
-                client = SimpleNamespace(url=url, tenant="acme", token=ADMIN_TOKEN)
-                browser = await asyncio.to_thread(Browser.of, client)
-                return [await asyncio.to_thread(browser.get, path) for path in ("calls", "agents", "policies")]
+def test_a_declaration_replaces_an_edit_only_when_its_own_part_changes(tmp_path):
+    def declaring(mode="permissive", credential="one", secret="one", issuer="https://idp.example.com"):
+        oidc = {"issuer": issuer, "introspection": {"client_id": "a", "client_secret": {}}}
+        hub = ConnectedServer("https://hub.example.com", ("*",), credential)
+        return RegistryUpdate(DOCUMENT | {"mode": mode, "oidc": oidc}, {"hub": hub}, client_secret=secret)
 
-    assert ["chart's values" in page.text for page in asyncio.run(pages())] == [False, True, True]
+    async def main():
+        options = Options(state_dir=tmp_path, admin_token=ADMIN_TOKEN)
+        async with running(options) as collector:
+            tenant = await collector.access.create_tenant("acme")
+            await collector.registry.declare(tenant, "file", declaring())
+            await collector.registry.apply(tenant, "ann", declaring("enforced"))
+        async with running(options) as collector:
+
+            async def after(update):
+                await collector.registry.declare(tenant, "file", update)
+                now = await collector.registry.config(tenant, "edge")
+                return now.version, now.document.get("mode", "off"), now.servers["hub"].credential, now.client_secret
+
+            assert await after(declaring()) == (2, "enforced", "one", "one")
+            assert await after(declaring(credential="two", secret="two")) == (3, "enforced", "two", "two")
+            await collector.registry.apply(tenant, "ann", declaring("enforced", secret="hers", issuer="https://b.test"))
+            assert await after(declaring(credential="two", secret="three")) == (4, "enforced", "one", "hers")
+            with pytest.raises(Failure):
+                await after(declaring("off", credential="two\n"))
+            assert await after(declaring("off", credential="two", secret="three")) == (5, "off", "one", "three")
+
+            await after(replace(declaring(), servers=UNSET))
+            async with listening(mount(api_application(collector)), "127.0.0.1:0") as url:
+                browser = await asyncio.to_thread(Browser.of, Client(url, "acme", ADMIN_TOKEN))
+                return [await asyncio.to_thread(browser.get, path) for path in ("calls", "servers", "agents")]
+
+    assert ["chart's values" in page.text for page in asyncio.run(main())] == [False, False, True]

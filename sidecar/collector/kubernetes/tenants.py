@@ -1,6 +1,7 @@
 """Tenants that a file declares: their namespaces, policies and connected servers.
 
-A mistake in one tenant's policy or servers leaves that tenant as it was, and touches no other.
+A mistake in one tenant's policy or servers leaves that tenant as it was, and touches no other. What has not changed
+in the file is not applied again, so a restart keeps what an admin saved since.
 """
 
 import asyncio
@@ -28,7 +29,7 @@ from sidecar.settings.model import Provider, Server
 from sidecar.settings.tree import Node
 from sidecar.settings.typed import read_as
 
-BY = "(kubernetes)"
+_BY = "(kubernetes)"
 POLL_S = 1
 
 
@@ -85,19 +86,12 @@ class Tenants:
         self._stale = False
         for name, node in nodes.items():
             try:
-                applied = await self._registry.apply(tenants[name], BY, _update(node, self._path.parent, stamps))
+                applied = await self._registry.declare(tenants[name], _BY, _update(node, self._path.parent, stamps))
             except (Fault, Failure) as error:
                 self._failed(name, error)
             else:
-                changed, warnings = bool(applied.differences), applied.warnings or None
-                log(
-                    logging.INFO,
-                    "tenant_applied",
-                    tenant=name,
-                    version=applied.version,
-                    changed=changed,
-                    warnings=warnings,
-                )
+                effect = {"version": applied.version, "changed": bool(applied.differences)}
+                log(logging.INFO, "tenant_applied", tenant=name, **effect, warnings=applied.warnings or None)
         self._by_namespace = {namespace: tenants[name] for namespace, name in owners.items()}
 
     def _failed(self, tenant: str | None, error: Fault | Failure) -> None:
