@@ -50,7 +50,7 @@ class Pending:
             row["facet"], row["session"], row["session_id"] = decided.facet_id, decided.session, decided.session_id
             row["awaits_outcome"], row["decision_position"] = decided.awaits_outcome, position
         else:
-            row.update(measures_of(receipt.line), outcome_position=position, result=receipt.result)
+            row.update(measures_of(receipt.line, receipt.result), outcome_position=position, result=receipt.result)
 
 
 class Indexer:

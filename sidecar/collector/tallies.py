@@ -74,6 +74,9 @@ class _Measures(Struct, gc=False):
     duration_us: Any = None
     input_tokens: Any = None
     output_tokens: Any = None
+    cached_tokens: Any = None
+    cache_write_tokens: Any = None
+    input_includes_cached: Any = None
     cost_micros: Any = None
 
 
@@ -97,15 +100,23 @@ def grounds_of(line: bytes) -> str:
     return grounds.decode() if len(grounds) <= _MAX_GROUNDS_BYTES else "{}"
 
 
-def measures_of(line: bytes) -> dict[str, int | None]:
+def measures_of(line: bytes, result: str | None) -> dict[str, int | None]:
     """The columns of `calls` that come from an outcome's figures."""
     found = _decode_outcome(line).payload
-    sent, received = _amount(found.input_tokens), _amount(found.output_tokens)
     return {
         "duration_us": _amount(found.duration_us, 2**53),
-        "tokens": None if sent is None or received is None else sent + received,
+        "tokens": _tokens(found, result),
         "cost_micros": _amount(found.cost_micros),
     }
+
+
+def _tokens(found: _Measures, result: str | None) -> int | None:
+    """All that a model read and wrote, or None if a part is not known."""
+    # A whole reply that counts no output, such as an embedding, has none. One that was cut may have had any amount.
+    parts = [found.input_tokens, 0 if found.output_tokens is None and result == "PASS" else found.output_tokens]
+    if found.input_includes_cached is False:
+        parts += [found.cached_tokens or 0, found.cache_write_tokens or 0]
+    return None if None in map(_amount, parts) else sum(parts)
 
 
 def _amount(value: object, most: int = _MAX_AMOUNT) -> int | None:

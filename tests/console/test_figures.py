@@ -79,11 +79,22 @@ def test_unknown_tokens_and_cost_never_show_as_nothing(chain, browser):
     ask("blind", None, None)
     ask("mixed", 1000, 2_500_000)
     ask("mixed", 2**53 - 1, "free")
+    cache = {"input_tokens": 100, "output_tokens": 1, "cached_tokens": 40, "cache_write_tokens": 50}
+    totals = {
+        "embedder": ("100", "PASS", {"input_tokens": 100, "output_tokens": None}),
+        "cut-off": ("unknown", "UNKNOWN", {"input_tokens": 100, "output_tokens": None}),
+        "cache-within": ("101", "PASS", cache | {"input_includes_cached": True}),
+        "cache-apart": ("191", "PASS", cache | {"input_includes_cached": False}),
+    }
+    for agent, (_, result, usage) in totals.items():
+        settle(chain, chain.decide(kind="model_call", agent=agent), result, **usage)
     chain.call(agent="toolish", session_id="mixed")
     chain.ship()
     agents = browser.get("agents")
     assert "1 0 unknown unknown" in agents.row("blind")
     assert "2 0 2,000 + 1 unknown 2.50 + 1 unknown" in agents.row("mixed")
+    for agent, (total, _, _) in totals.items():
+        assert f"here 1 0 {total} " in agents.row(agent)
     assert "1 0 — —" in agents.row("toolish")
     calls = browser.get("calls", agent="blind")
     assert calls.row("large").endswith("unknown in unknown out unknown")
