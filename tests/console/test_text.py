@@ -33,6 +33,8 @@ def test_what_agents_write_stays_visible_text_on_every_page(admin, chain, browse
     deny(chain, **names, agent=HOSTILE, reason=HOSTILE, caller={"subject": HOSTILE}, checks=checks)
     odd = chain.decide(provider=[1], model=None, agent=7, caller="x", session_id={}, decision=HOSTILE, checks=[])
     settle(chain, odd, HOSTILE, HOSTILE, side_effect=[], response_digest=[HOSTILE])
+    for checks in (None, "x", {"a": 1}, [None, 7, {}, {"name": [], "result": []}]):
+        chain.add("outcome", call=chain.decide(checks=checks), checks=checks)
     chain.add("decision")
     chain.ship()
     call = {"caller": {"key": HOSTILE}, "agent": HOSTILE, "server": HOSTILE, "tool": HOSTILE, "digest": "a" * 64}

@@ -72,15 +72,24 @@ async def call(visit: Visit) -> web.Response:
                 raise
     proved = [await _prove(visit, chain, at, receipts[at]) for at in sorted(receipts)]
     payloads = {receipt.id: receipt.payload for receipt in proved}
+    decision = payloads.get(found.receipt, {}) if found else {}
+    outcome = payloads.get(found.outcome_receipt or "", {}) if found else {}
     return visit.show(
         "call.html",
         call=found,
         chain=chain,
         receipts=proved,
-        decision=payloads.get(found.receipt, {}) if found else {},
-        outcome=payloads.get(found.outcome_receipt or "", {}) if found else {},
+        decision=decision,
+        outcome=outcome,
+        checks=_checks(decision) + _checks(outcome),
         advice=next((reason.advice for reason in Reason if found and reason == found.reason), None),
     )
+
+
+def _checks(payload: dict[str, Any]) -> list[dict[str, Any]]:
+    """A signed receipt may hold anything there."""
+    checks = payload.get("checks")
+    return [check for check in checks if isinstance(check, dict)] if isinstance(checks, list) else []
 
 
 def _named(visit: Visit) -> tuple[str, int]:
@@ -98,9 +107,8 @@ async def _prove(visit: Visit, chain: ChainInfo, seq: int, receipt: ReceiptInfo)
     try:
         check_signed(line, named_key(chain.public_key))
         log_key = visit.collector.store.signer(visit.tenant).verifier
-        return Proved(
-            *shown, size=verify_proof(parse_proof_file(await _proof_file(visit, receipt)), line, log_key).size
-        )
+        checkpoint = verify_proof(parse_proof_file(await _proof_file(visit, receipt)), line, log_key)
+        return Proved(*shown, size=checkpoint.size)
     except NotIntact as error:
         return Proved(*shown, problem=error.problem)
     except (CannotCheck, ValueError, Failure) as error:
