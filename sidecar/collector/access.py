@@ -19,7 +19,7 @@ from sidecar.collector.clock import from_us, now_us
 from sidecar.collector.database import Database, Record
 from sidecar.collector.errors import Failure
 from sidecar.collector.kubernetes.reviews import Workload
-from sidecar.collector.log import COLLECTOR, Store, Tenant
+from sidecar.collector.log import COLLECTOR, TENANTS, Store, Tenant
 from sidecar.collector.schema import tenants, tokens
 from sidecar.identity.keys import key_digest
 from sidecar.receipts.shipping import Code, Identity, NewToken, Role, TokenInfo
@@ -27,13 +27,10 @@ from sidecar.receipts.shipping import Code, Identity, NewToken, Role, TokenInfo
 FIRST_ADMIN = "(admin)"
 """The name of the token that spans tenants. No tenant's token can have it."""
 
-_TENANTS = select(tenants.c.id, tenants.c.name, tenants.c.origin)
 _LIVE = tokens.c.revoked_us.is_(None)
-_HOLDER = (
-    select(tokens.c.name, tokens.c.role, tenants.c.id, tenants.c.name, tenants.c.origin)
-    .outerjoin_from(tokens, tenants)
-    .where(tokens.c.digest == bindparam("digest"), _LIVE)
-)
+HOLDERS = select(tokens.c.name, tokens.c.role, *TENANTS.selected_columns).outerjoin_from(tokens, tenants).where(_LIVE)
+"""A row for each working token, which `holder_of` reads."""
+_HOLDER = HOLDERS.where(tokens.c.digest == bindparam("digest"))
 
 
 class Holder(Struct, frozen=True):
@@ -43,6 +40,10 @@ class Holder(Struct, frozen=True):
     role: Role
     tenant: Tenant | None
     pod: Workload | None = None
+
+    def require(self, roles: tuple[Role, ...]) -> None:
+        if self.role not in roles:
+            raise Failure(Code.FORBIDDEN, f"This needs the role {' or '.join(roles)}, not {self.role}.")
 
 
 class Own(Struct, frozen=True):
@@ -54,6 +55,10 @@ class Own(Struct, frozen=True):
 
 def mint_token() -> str:
     return "sct_" + secrets.token_urlsafe(32)
+
+
+def holder_of(row: Record) -> Holder:
+    return Holder(row[0], row[1], None if row[2] is None else Tenant(*row[2:]))
 
 
 async def own_of(database: Database, holder: Holder) -> Own:
@@ -99,7 +104,7 @@ class Access:
             return known[digest]
         if not (row := await self._database.row(_HOLDER, {"digest": digest})):
             raise Failure(Code.UNAUTHENTICATED, "The token is unknown or revoked. Ask an admin for a new one.")
-        holder = Holder(row[0], row[1], None if row[2] is None else Tenant(*row[2:]))
+        holder = holder_of(row)
         if holder.role == "sidecar":
             known[digest] = holder
         return holder
@@ -109,12 +114,12 @@ class Access:
         return Identity(holder.name, holder.role, sorted(tenant.name for tenant in visible), holder.tenant is None)
 
     async def tenants(self) -> list[Tenant]:
-        return [Tenant(*row) for row in await self._database.rows(_TENANTS)]
+        return [Tenant(*row) for row in await self._database.rows(TENANTS)]
 
     async def find(self, holder: Holder, name: str) -> Tenant | None:
         """The tenant, or None if the holder may create it. Another's is refused alike whether or not it exists."""
         if holder.tenant is None:
-            row = await self._database.row(_TENANTS.where(tenants.c.name == name))
+            row = await self._database.row(TENANTS.where(tenants.c.name == name))
             return Tenant(*row) if row else None
         if holder.tenant.name != name:
             raise Failure(Code.FORBIDDEN, f"This token is for the tenant `{holder.tenant.name}` and no other.")
@@ -127,7 +132,7 @@ class Access:
         empty = {"size": 0, "frontier": b"", "pruned_below": 0}
         async with self._database.writing() as connection:
             await connection.execute(self._database.upsert(tenants).on_conflict_do_nothing(), row | empty)
-            return Tenant(*(await connection.execute(_TENANTS.where(tenants.c.name == name))).one())
+            return Tenant(*(await connection.execute(TENANTS.where(tenants.c.name == name))).one())
 
     async def create(self, tenant: Tenant, by: str, wanted: NewToken) -> TokenInfo:
         own = Own(wanted.keys, wanted.subjects) if wanted.keys or wanted.subjects else None

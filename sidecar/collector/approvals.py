@@ -29,7 +29,7 @@ from sidecar.collector.access import Holder, Own, own_of
 from sidecar.collector.clock import SECOND_US, from_us, now_us
 from sidecar.collector.database import Record
 from sidecar.collector.errors import Failure
-from sidecar.collector.log import COLLECTOR, Appender, Store, Tenant
+from sidecar.collector.log import COLLECTOR, TENANTS, Appender, Store, Tenant
 from sidecar.collector.metrics import Metrics
 from sidecar.collector.schema import approvals, tenants
 from sidecar.collector.waiting import Waiting, is_pending
@@ -208,7 +208,7 @@ class Approvals:
         overdue = _is_overdue(now)
         old = approvals.c.state.in_(("denied", "used", "expired")) & (approvals.c.expires_us < now - KEEP_S * SECOND_US)
         concerned = tenants.c.id.in_(select(approvals.c.tenant_id).where(overdue | old))
-        for found in await self._database.rows(select(*tenants.c["id", "name", "origin"]).where(concerned)):
+        for found in await self._database.rows(TENANTS.where(concerned)):
             ours = approvals.c.tenant_id == found.id
             async with self._store.appending(Tenant(*found)) as log:
                 await log.connection.execute(delete(approvals).where(ours, old))

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 import orjson
-from sqlalchemy import func, insert, select, update
+from sqlalchemy import ColumnElement, func, insert, select, update
 
 from sidecar.collector.clock import SECOND_US, from_us, now_us
 from sidecar.collector.database import Record, Selection
@@ -37,6 +37,11 @@ def not_enrolled(name: str) -> Failure:
 
 def is_gone(seen_us: int, at_us: int) -> bool:
     return at_us - seen_us > GONE_S * SECOND_US
+
+
+def is_heard() -> ColumnElement[bool]:
+    """The opposite of `is_gone`, for a row of `chains` now."""
+    return chains.c.seen_us >= now_us() - GONE_S * SECOND_US
 
 
 def chain_named(tenant: Tenant, name: str) -> tuple[Any, ...]:

@@ -22,14 +22,14 @@ from sqlalchemy import (
 )
 
 from sidecar.collector.batch import column, session_number
-from sidecar.collector.clock import SECOND_US, from_us, now_us
+from sidecar.collector.chains import is_heard
+from sidecar.collector.clock import from_us, now_us
 from sidecar.collector.database import Record, Selection
 from sidecar.collector.log import Store, Tenant
-from sidecar.collector.schema import approvals, calls, chains, facets, tallies
+from sidecar.collector.schema import FACET_OF_CALL, approvals, calls, chains, facets, tallies
 from sidecar.collector.search import among
 from sidecar.collector.tallies import BANDS, DAY_US, MINUTE_US, Series, Totals, name_number, percentile_us
 from sidecar.collector.waiting import is_pending
-from sidecar.receipts.shipping import GONE_S
 
 _TOTALS = tallies.c[*Totals._fields]
 _BEGAN = select(func.min(calls.c.time_us)).where(calls.c.session == tallies.c.subject).scalar_subquery()
@@ -121,7 +121,7 @@ class Figures:
         latest = select(tallies.c.last_us).where(*self._series(Series.SERVER)).order_by(tallies.c.last_us.desc())
         times = [time_us for (time_us,) in await self._rows(latest.limit(limit))]
         query = select(facets.c.server, calls.c.time_us, calls.c.result).select_from(calls)
-        query = query.outerjoin(facets, (facets.c.tenant_id == calls.c.tenant_id) & (facets.c.id == calls.c.facet))
+        query = query.outerjoin(facets, FACET_OF_CALL)
         query = query.where(calls.c.tenant_id == self._tenant.id, calls.c.time_us.in_(times), calls.c.result != "")
         rows = await self._rows(query.order_by(calls.c.time_us, calls.c.position))
         return {server: (from_us(time_us), result) for server, time_us, result in rows if server is not None}
@@ -143,9 +143,8 @@ class Figures:
     async def _steps(self, sessions: list[int], limit: int) -> dict[int, list[Step]]:
         steps = defaultdict(list)
         wanted = {f"session_{at}": session for at, session in enumerate(sessions)}
-        for session, *step in await self._rows(
-            _latest_steps(len(sessions), limit), wanted | {"tenant": self._tenant.id}
-        ):
+        rows = await self._rows(_latest_steps(len(sessions), limit), wanted | {"tenant": self._tenant.id})
+        for session, *step in rows:
             steps[session].append(Step(*step))
         return steps
 
@@ -165,7 +164,7 @@ class Figures:
         return bool(await self._rows(select(calls.c.position).where(calls.c.tenant_id == self._tenant.id).limit(1)))
 
     async def fleet(self, version: int, limit: int) -> Fleet:
-        own, heard = chains.c.tenant_id == self._tenant.id, chains.c.seen_us >= now_us() - GONE_S * SECOND_US
+        own, heard = chains.c.tenant_id == self._tenant.id, is_heard()
         live = ~chains.c.closed & heard
         states = live, ~chains.c.closed & ~heard, chains.c.closed, live & (chains.c.policy_version != version)
         counts = [*(func.count(case((state, 1))) for state in states), func.sum(case((live, chains.c.backlog)))]

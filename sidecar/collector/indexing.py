@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, bindparam, case, delete, select, text
 
 from sidecar.collector.batch import Facet, Receipt
 from sidecar.collector.log import Appender, Store
-from sidecar.collector.schema import calls, facets, tallies
+from sidecar.collector.schema import FACET_OF_CALL, calls, facets, tallies
 from sidecar.collector.tallies import Difference, Totals, grounds_of, measures_of
 
 CallKey = tuple[int, int]
@@ -18,7 +18,7 @@ _BLANK = dict.fromkeys(_COLUMNS)
 # As a sum, the tenant tempts no planner away from the index of calls' ids.
 _STORED = (
     select(calls, *facets.c[*Facet._fields])
-    .outerjoin(facets, (facets.c.tenant_id == calls.c.tenant_id) & (facets.c.id == calls.c.facet))
+    .outerjoin(facets, FACET_OF_CALL)
     .where(calls.c.call.in_(bindparam("calls", expanding=True)), calls.c.tenant_id + 0 == bindparam("tenant"))
 )
 _FORGET = delete(calls).where(calls.c.chain_id == bindparam("chain_id"), calls.c.call == bindparam("call"))

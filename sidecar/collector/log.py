@@ -28,6 +28,9 @@ from sidecar.receipts.note import Signer
 COLLECTOR = "(collector)"
 """Who did what nobody asked for. No token can have this name."""
 
+TENANTS = select(*tenants.c["id", "name", "origin"])
+"""Each row makes a Tenant."""
+
 _LOCK = select(tenants).where(tenants.c.id == bindparam("tenant")).with_for_update(key_share=True)
 _ADVANCE = update(tenants).where(tenants.c.id == bindparam("tenant"))
 _ADD_ENTRY, _ADD_NODE = insert(entries), insert(nodes)

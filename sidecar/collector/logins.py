@@ -8,23 +8,18 @@ import secrets
 
 from sqlalchemy import bindparam, delete, insert, select
 
-from sidecar.collector.access import Holder
+from sidecar.collector.access import HOLDERS, Holder, holder_of
 from sidecar.collector.clock import SECOND_US, now_us
 from sidecar.collector.database import Database
-from sidecar.collector.log import Tenant
-from sidecar.collector.schema import logins, tenants, tokens
+from sidecar.collector.schema import logins, tokens
 from sidecar.identity.keys import key_digest
 
 LOGIN_S = 12 * 3600
 MAX_LOGINS = 100
 """Of one token. The oldest ends when another begins."""
 
-_HOLDER = (
-    select(tokens.c.name, tokens.c.role, tenants.c.id, tenants.c.name, tenants.c.origin)
-    .join_from(logins, tokens, tokens.c.digest == logins.c.token)
-    .outerjoin(tenants)
-    .where(logins.c.digest == bindparam("digest"), logins.c.expires_us > bindparam("now"), ~logins.c.once)
-    .where(tokens.c.revoked_us.is_(None))
+_HOLDER = HOLDERS.join(logins, logins.c.token == tokens.c.digest).where(
+    logins.c.digest == bindparam("digest"), logins.c.expires_us > bindparam("now"), ~logins.c.once
 )
 
 
@@ -48,7 +43,7 @@ class Logins:
 
     async def holder(self, secret: str) -> Holder | None:
         row = await self._database.row(_HOLDER, {"digest": key_digest(secret), "now": now_us()})
-        return Holder(row[0], row[1], None if row[2] is None else Tenant(*row[2:])) if row else None
+        return holder_of(row) if row else None
 
     async def end(self, secret: str) -> None:
         async with self._database.writing() as connection:

@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, disable_created_metrics
 from sqlalchemy import func, select
 
-from sidecar.collector.clock import SECOND_US, now_us
+from sidecar.collector.chains import is_heard
 from sidecar.collector.database import Database
 from sidecar.collector.errors import Failure
 from sidecar.collector.schema import chains, incidents, revisions, tenants
-from sidecar.receipts.shipping import GONE_S
 
 _PREFIX = "sidecar_collector_"
 _BUCKETS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1, 10)
@@ -55,7 +54,7 @@ class Metrics:
         """Read what the database knows, which is the same on every replica."""
         latest = select(func.coalesce(func.max(revisions.c.version), 0)).where(revisions.c.tenant_id == tenants.c.id)
         version = latest.correlate(tenants).scalar_subquery()
-        heard = chains.c.seen_us >= now_us() - GONE_S * SECOND_US
+        heard = is_heard()
         own = chains.c.tenant_id == tenants.c.id
         unclosed = select(func.count()).select_from(chains).where(own, ~chains.c.closed)
         figures = (

@@ -164,6 +164,7 @@ calls = Table(
     Index("calls_by_session_and_facet", text("(~session)"), "facet", "time_us", "position"),
     sqlite_with_rowid=False,
 )
+FACET_OF_CALL = (facets.c.tenant_id == calls.c.tenant_id) & (facets.c.id == calls.c.facet)
 
 # Running totals of `calls`. The module of this name says what they mean.
 tallies = Table(

@@ -175,11 +175,11 @@ def _calls_of_entries(tenant: Tenant) -> Selection:
 
 def _joined(tenant: Tenant, found: Subquery) -> Selection:
     """All that is shown of the calls that were found. The joins are outer ones, which fixes their order."""
-    same = (calls.c.tenant_id == tenant.id, calls.c.time_us == found.c.time_us, calls.c.position == found.c.position)
+    same = (calls.c.time_us == found.c.time_us) & (calls.c.position == found.c.position)
     query = (
         select(*calls.c["time_us", "position", "session_id", "awaits_outcome", "result"])
         .add_columns(*facets.c, *chains.c["name", "closed", "seen_us"])
-        .outerjoin_from(found, calls, same[0] & same[1] & same[2])
+        .outerjoin_from(found, calls, (calls.c.tenant_id == tenant.id) & same)
         .outerjoin(facets, (facets.c.tenant_id == tenant.id) & (facets.c.id == calls.c.facet))
         .outerjoin(chains, chains.c.id == calls.c.chain_id)
     )

@@ -62,9 +62,8 @@ _TEMPLATES.globals |= {
 }
 _TEMPLATES.filters |= {
     "ago": lambda when: text.ago(when, datetime.now(UTC)),
-    **{name: getattr(text, name) for name in ("marked", "block", "prose", "as_json", "number", "share")},
-    "counted": counted,
-    **{name: getattr(text, name) for name in ("duration", "money", "moment")},
+    **{each.__name__: each for each in (text.marked, text.block, text.prose, text.as_json, counted)},
+    **{each.__name__: each for each in (text.number, text.share, text.duration, text.money, text.moment)},
 }
 _TEMPLATES.tests["receipt_id"] = re.compile(r"\w[\w.@-]*:[0-9]+", re.ASCII).fullmatch
 

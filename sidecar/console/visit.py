@@ -13,7 +13,7 @@ from msgspec import Struct
 from sidecar.collector.access import Holder
 from sidecar.collector.api import routing
 from sidecar.collector.api.routing import ADMINS, APPROVERS, READERS, STATUS
-from sidecar.collector.errors import Failure
+from sidecar.collector.errors import Failure, as_failure
 from sidecar.collector.figures import Figures
 from sidecar.collector.log import Tenant
 from sidecar.collector.logins import Logins
@@ -21,7 +21,6 @@ from sidecar.collector.service import Collector
 from sidecar.console.render import ROOT, link, render
 from sidecar.identity.keys import key_digest
 from sidecar.policy.fields import Name
-from sidecar.proxy.logs import logger
 from sidecar.receipts.checks import excerpt
 from sidecar.receipts.shipping import Code, RegistryState, RegistryUpdate, Role
 from sidecar.settings.shape import expected
@@ -49,6 +48,7 @@ SECTIONS = (
 )
 DAYS = {"Today": 1, "7d": 7, "30d": 30}
 MAX_FORM_BYTES = 4 * 2**20
+_MAX_SIGN_IN_BYTES = 16 * 2**10
 _EDITS = {"agents": "document", "policies": "document", "organization": "document", "servers": "servers"}
 """The part of the registry that each section changes."""
 
@@ -155,12 +155,9 @@ async def handle(collector: Collector, page: Page, request: web.Request) -> web.
     visit = Visit(collector, request)
     try:
         response = await _serve(visit, page)
-    except Failure as failure:
-        response = visit.show("error.html", failure, code=failure.code)
     except Exception as error:
-        logger.error("internal_error", exc_info=error)
-        unforeseen = Failure(Code.INTERNAL, "The collector failed. Its log says where.")
-        response = visit.show("error.html", unforeseen, code=unforeseen.code)
+        failure = as_failure(error)
+        response = visit.show("error.html", failure, code=failure.code)
     response.headers.update(HEADERS)
     return response
 
@@ -174,7 +171,7 @@ async def _serve(visit: Visit, page: Page) -> web.Response:
             return redirect(link(ROOT + "/sign-in", next=None if posted else request.rel_url))
         await _admit(visit, holder, page.roles)
     if posted:
-        visit.form = await _read_form(request, MAX_FORM_BYTES if page.roles else 2**14)
+        visit.form = await _read_form(request, MAX_FORM_BYTES if page.roles else _MAX_SIGN_IN_BYTES)
         if page.roles and not hmac.compare_digest(visit.field("csrf").encode(), visit.csrf.encode()):
             raise Failure(Code.FORBIDDEN, "This form is from an earlier sign-in. Load its page again.")
     try:
@@ -202,8 +199,7 @@ async def _admit(visit: Visit, holder: Holder, roles: tuple[Role, ...]) -> None:
             "declared": section in _EDITS and _EDITS[section] in await visit.collector.registry.declared(tenant),
             "waiting": len(await visit.figures.waiting()) if holder.role in APPROVERS else 0,
         }
-    if holder.role not in roles:
-        raise Failure(Code.FORBIDDEN, f"This needs the role {' or '.join(roles)}, not {holder.role}.")
+    holder.require(roles)
 
 
 def _check_origin(request: web.Request) -> None:

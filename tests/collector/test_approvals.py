@@ -8,6 +8,8 @@ from contextlib import closing
 import pytest
 
 from sidecar.collector.approvals import MAX_PENDING_PER_CALLER
+from sidecar.collector.webhook import webhook_from
+from sidecar.proxy.errors import StartError
 from tests.collector.rig import Client
 from tests.harness import wait_for
 from tests.wire import hang, response
@@ -163,6 +165,7 @@ def test_arguments_are_encrypted_then_deleted_and_notices_hold_none(make_collect
 
 
 def test_webhook_needs_a_url_and_a_secret(make_collector):
-    assert "SIDECAR_WEBHOOK_SECRET" in make_collector(env={"SIDECAR_WEBHOOK_URL": "http://127.0.0.1:1"}).refusal()
+    with pytest.raises(StartError, match="SIDECAR_WEBHOOK_SECRET"):
+        webhook_from("http://127.0.0.1:1", None)
     said = make_collector(env={"SIDECAR_WEBHOOK_URL": "canary", "SIDECAR_WEBHOOK_SECRET": "s"}).refusal()
     assert "https://" in said and "canary" not in said

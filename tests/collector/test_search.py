@@ -1,10 +1,11 @@
 import asyncio
+import copy
 import random
-from types import SimpleNamespace
 
 import msgspec
 
 from sidecar.collector import chains, search
+from sidecar.collector.log import Store
 from sidecar.collector.service import running
 from sidecar.collector.startup import Options
 from sidecar.receipts.shipping import Enrolment
@@ -86,8 +87,9 @@ def test_search_that_finds_nothing_does_not_read_a_longer_session_for_longer(tmp
                     assert not (await collector.search.find(tenant, search.Browsing(session="long", **wanted))).calls
                 return len(steps)
 
-            reading = SimpleNamespace(database=SimpleNamespace(rows=counted), keys=collector.store.keys)
-            collector.search = search.Search(reading, collector.chains)
+            counting = copy.copy(database)
+            counting.rows = counted
+            collector.search = search.Search(Store(counting, collector.store.keys), collector.chains)
             short = await work_after(10)
             assert short > 0 and await work_after(150) <= short + 3
 

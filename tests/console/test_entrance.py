@@ -1,14 +1,17 @@
 import asyncio
 import re
+import sqlite3
+from contextlib import closing
 
 import pytest
 
 from sidecar.collector.api.app import api_application
+from sidecar.collector.schema import metadata
 from sidecar.collector.server import listening
 from sidecar.collector.service import running
 from sidecar.collector.startup import Options
 from sidecar.console.app import PAGES, mount, sign_in_link
-from tests.collector.rig import ADMIN_TOKEN
+from tests.collector.rig import ADMIN_TOKEN, Client
 from tests.console.browser import Browser
 
 GUARDED = [page for page in PAGES if page.roles]
@@ -98,6 +101,22 @@ def test_every_form_needs_its_token_and_the_consoles_origin(browser, admin):
         for headers in ({"Origin": "http://127.0.0.1:1"}, {"Origin": ""}, {"Sec_Fetch_Site": "same-site"}):
             assert "not sent from the console" in browser.send("POST", path, own, **headers).text, path
     assert browser.send("POST", "/console/sign-in", {"token": admin.token}, Origin="null").status == 403
+
+
+def test_wrong_tokens_and_codes_leave_nothing_behind(collector, admin):
+    def guess(word):
+        stranger = Browser(admin.url)
+        assert stranger.send("POST", "/console/sign-in", {"token": word}).status == 401
+        assert stranger.send("GET", f"/console/enter?code={word}").status == 401
+        assert stranger.send("GET", f"/console/t/{word}/", Cookie=f"{cookie}={word}").status == 303
+        assert collector.client(word, word).refused("PUT", f"chains/{word}", {})["error"] == "UNAUTHENTICATED"
+        series = re.findall(rb"^\w+{.*}", Client(collector.admin_url, None, None).get("/metrics"), re.MULTILINE)
+        rows = [database.execute(f"SELECT count(*) FROM {table}").fetchone() for table in metadata.tables]
+        return series, rows, collector.log.read_text()
+
+    cookie = Browser.of(admin).cookie.partition("=")[0]
+    with closing(sqlite3.connect(collector.state / "collector.db")) as database:
+        assert guess("first") == guess("second")
 
 
 def test_a_form_that_cannot_be_read_is_refused(browser):

@@ -10,11 +10,10 @@ from aiohttp import web
 from msgspec import Struct
 
 from sidecar.collector.access import Holder
-from sidecar.collector.errors import Failure
+from sidecar.collector.errors import Failure, as_failure
 from sidecar.collector.log import Tenant
 from sidecar.collector.service import Collector
 from sidecar.policy.fields import Name
-from sidecar.proxy.logs import logger
 from sidecar.receipts.approvals import ApprovalId
 from sidecar.receipts.checks import excerpt
 from sidecar.receipts.shipping import MAX_BATCH_BYTES, Code, Error, Hex32, Number, Role
@@ -140,7 +139,7 @@ async def handle(collector: Collector, operation: Operation, request: web.Reques
             return web.Response(body=answer, content_type=operation.reply, charset="utf-8", headers=HEADERS)
         return web.Response(body=msgspec.json.encode(answer), content_type=JSON, headers=HEADERS)
     except Exception as error:
-        failure = _as_failure(error)
+        failure = as_failure(error)
         code = failure.code
         return refusal(failure)
     finally:
@@ -158,8 +157,7 @@ async def _admit(collector: Collector, operation: Operation, request: web.Reques
     if not (bearer := re.fullmatch(r"bearer +(.+?) *", request.headers.get("Authorization", ""), re.IGNORECASE)):
         raise Failure(Code.UNAUTHENTICATED, "Send a collector's token as `Authorization: Bearer`.")
     holder = await collector.access.authenticate(bearer[1])
-    if holder.role not in operation.roles:
-        raise Failure(Code.FORBIDDEN, f"This needs the role {' or '.join(operation.roles)}, not {holder.role}.")
+    holder.require(operation.roles)
     ask = Ask(collector, request, bearer[1], holder)
     if "tenant" in ask.path:
         ask.found = await collector.access.find(holder, ask.path["tenant"])
@@ -195,20 +193,13 @@ async def _stream(request: web.Request, media_type: str, chunks: AsyncGenerator[
             chunk = await anext(chunks, None)
     except Exception as error:
         if not isinstance(error, OSError):
-            _as_failure(error)
+            as_failure(error)  # For its line in the log.
         # A clean end would pass for the whole answer.
         if request.transport:
             request.transport.abort()
     finally:
         await chunks.aclose()
     return response
-
-
-def _as_failure(error: Exception) -> Failure:
-    if isinstance(error, Failure):
-        return error
-    logger.error("internal_error", exc_info=error)
-    return Failure(Code.INTERNAL, "The collector failed. Its log says where.")
 
 
 def _too_large() -> Failure:
