@@ -32,6 +32,10 @@ def trace_parent(fields: Mapping[bytes, bytes], message: Message) -> str | None:
     return found if type(found) is str and _TRACE_PARENT.fullmatch(found) else None
 
 
+def mirrors_arguments(fields: Mapping[bytes, bytes]) -> bool:
+    return b"\nmcp-param-" in b"\n" + b"\n".join(fields)
+
+
 def check_mirrors(fields: Mapping[bytes, bytes], message: Message) -> None:
     """Refuse a header that disagrees. One that is missing misleads nobody, and is left for the server to refuse."""
     version, stated = fields.get(b"mcp-protocol-version"), stated_version(message)
@@ -43,12 +47,11 @@ def check_mirrors(fields: Mapping[bytes, bytes], message: Message) -> None:
         field = _NAME_FIELDS.get(message.method or "", "name")
         if field in message.params and _decode(name) != message.params[field]:
             raise Mismatch(f"`Mcp-Name` is not the body's `{field}`.")
-    if method is not None and message.tool is not None:
+    if method is not None and message.tool is not None and mirrors_arguments(fields):
         mirrored = [
             (key[10:].decode(), _decode(value)) for key, value in fields.items() if key.startswith(b"mcp-param-")
         ]
-        if mirrored:
-            _check_params(mirrored, message.params.get("arguments") or {})
+        _check_params(mirrored, message.params.get("arguments") or {})
 
 
 def _check_params(mirrored: list[tuple[str, str]], arguments: dict[str, Any]) -> None:

@@ -26,7 +26,7 @@ def parse_model(body: bytes, content_type: bytes | None) -> str:
     value = parse_json(body, content_type)
     if type(value) is not dict:
         raise Ambiguous("The body must be an object.")
-    check_keys(value, ("model", "tools"))
+    check_keys(value, frozenset({"model", "tools"}))
     if any(value[key] and fold(key) in _OTHER_MODELS for key in value):
         raise Ambiguous("A call names one model, so it cannot have `models` or `fallbacks`.")
     model, tools = check_name(value.get("model"), "`model`"), value.get("tools")

@@ -5,7 +5,7 @@ Servers disagree about duplicate keys, keys in another case, character sets, lon
 """
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -146,9 +146,9 @@ def check_name(name: object, what: str) -> str:
     return name
 
 
-def check_keys(mapping: dict[str, Any], known: Collection[str]) -> None:
-    if others := mapping.keys() - known:
-        folded = set(map(fold, others))
+def check_keys(mapping: dict[str, Any], known: frozenset[str]) -> None:
+    if not known.issuperset(mapping):
+        folded = set(map(fold, mapping.keys() - known))
         for real in known:
             if real.lower() in folded:
                 raise Ambiguous(f"A key is another spelling of `{real}`.")
@@ -187,7 +187,7 @@ def _message(value: Any) -> Message:
 
 
 def check_arguments(params: dict[str, Any]) -> None:
-    if not isinstance(arguments := params.get("arguments"), dict | None):
+    if not ((arguments := params.get("arguments")) is None or type(arguments) is dict):
         raise Ambiguous("`arguments` must be an object.")
     if arguments and "__proto__" in arguments:  # The TypeScript SDK drops it.
         raise Ambiguous("An argument cannot be named `__proto__`.")

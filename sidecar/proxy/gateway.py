@@ -110,7 +110,7 @@ class Gateway:
             return _accepted()
         self._holds.leave(progress)
         now = time.monotonic()
-        self._metrics.added_time(exchange.server).observe(now - began)
+        self._metrics.added_time.observe(exchange.server, now - began)
         if call.outcome is None:
             call.started = now
         exchange.forget_params()

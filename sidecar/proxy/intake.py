@@ -4,7 +4,7 @@ import asyncio
 from collections import Counter
 
 from sidecar.policy.reasons import Reason
-from sidecar.protocol.mirrors import Mismatch, check_mirrors, trace_parent
+from sidecar.protocol.mirrors import Mismatch, check_mirrors, mirrors_arguments, trace_parent
 from sidecar.protocol.models import GOVERNED, LISTING, parse_model
 from sidecar.protocol.piecewise import without_arguments
 from sidecar.protocol.strict import (
@@ -38,8 +38,7 @@ async def read_body(request: Request, limit: int) -> bytes:
 
 async def lightened(exchange: Exchange, route: Route | None, body: bytes) -> bytes:
     """A large call to a server without the values of its arguments, which are checked while other requests go on."""
-    mirrored = any(name.startswith(b"mcp-param-") for name in exchange.request.fields)
-    if route is None or route.is_model or not route.is_endpoint or mirrored:
+    if route is None or route.is_model or not route.is_endpoint or mirrors_arguments(exchange.request.fields):
         return body
     steps = without_arguments(body)
     try:

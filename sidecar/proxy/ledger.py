@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Hashable, Iterator
 
 from sidecar.policy.facts import ANONYMOUS, Check, Decision, denial
 from sidecar.policy.reasons import Reason
@@ -65,6 +65,7 @@ class Ledger:
         """What an allowed call waits for."""
         self.trace: Callable[[Call, Decision, Observation | None], None] | None = None
         """Told of each call that is over."""
+        self._ids = _random_ids()
         self._stranger_budget = STRANGER_BURST
         self._unrecorded: Counter[str] = Counter()
 
@@ -74,7 +75,7 @@ class Ledger:
         return spool.available and not self.paused and spool.size_bytes - spool.shipped_bytes < self.max_unshipped_bytes
 
     def new_call(self, exchange: Exchange) -> Call:
-        call_id = (MODEL_CALL if exchange.is_model else "") + os.urandom(16).hex()
+        call_id = (MODEL_CALL if exchange.is_model else "") + next(self._ids)
         return Call(self, exchange, call_id, self._spool.salt(call_id))
 
     async def record(
@@ -149,9 +150,9 @@ class Ledger:
         self._spool.append_soon("outcome", fields)
         if self.trace is not None and result != "PENDING":
             self.trace(call, call.decision, seen)
-        self._metrics.outcomes(server, result, seen.outcome).inc()
+        self._metrics.outcomes[server, result, seen.outcome] += 1
         if side_effect is not False and result != "PENDING":
-            self._metrics.upstream_time(server).observe(duration_s)
+            self._metrics.upstream_time.observe(server, duration_s)
 
     def _meter(self, call: Call, seen: Observation) -> dict[str, int | None]:
         used = seen.tokens or Tokens()
@@ -191,6 +192,12 @@ class Ledger:
         call.receipt, call.decision = self._spool.append("decision", fields), decision
         if allowed and exchange.via == "proxy":
             self.open_calls.add(call)
+
+
+def _random_ids() -> Iterator[str]:
+    """Of 16 bytes each. One system call makes many."""
+    while True:
+        yield from os.urandom(4096).hex(" ", 16).split()
 
 
 def _caller_fields(exchange: Exchange) -> dict[str, object] | None:

@@ -1,5 +1,6 @@
 """Where a path leads, and how a request and its reply are changed on the way: the exceptions to byte for byte."""
 
+from functools import lru_cache
 from urllib.parse import unquote_plus, urljoin, urlsplit
 
 from msgspec import Struct
@@ -15,8 +16,6 @@ PREFIX = "/mcp/servers/"
 MODELS_PREFIX = "/models/"
 # Where the SDKs for Anthropic and Azure put a key.
 PROVIDER_KEY_HEADERS = (b"x-api-key", b"api-key")
-
-_DROPPED = HOP_BY_HOP | {b"host", b"expect", b"x-wardin-agent-id", b"x-wardin-session-id"}
 
 
 class Backend:
@@ -108,9 +107,7 @@ def outgoing_for(
         credential, dropped = (b"X-Api-Key", credential[1].removeprefix(b"Bearer ")), (*dropped, b"authorization")
     if credential:
         dropped += (credential[0].lower(),)
-    if b"x-wardin-" in b"".join(request.fields.keys() - _DROPPED):
-        dropped += tuple(name for name in request.fields if name.startswith(b"x-wardin-"))
-    headers = passing(request.headers, request.fields, _DROPPED.union(dropped))
+    headers = passing(request.headers, request.fields, _not_forwarded(tuple(request.fields), dropped))
     if credential:
         headers.append(credential)
     if b"accept-encoding" in dropped and b"accept-encoding" in request.fields:
@@ -118,6 +115,11 @@ def outgoing_for(
     if route.is_endpoint and backend.query:
         query = f"?{backend.query}{backend.callers_query(query).replace('?', '&', 1)}"
     return Outgoing(request.method, route.path + query, headers, body, timeout_s)
+
+
+@lru_cache(maxsize=32)  # A client sends the same names each time.
+def _not_forwarded(names: tuple[bytes, ...], dropped: tuple[bytes, ...]) -> frozenset[bytes]:
+    return HOP_BY_HOP.union((b"host", b"expect"), dropped, (name for name in names if name.startswith(b"x-wardin-")))
 
 
 def through_sidecar(route: Route, address: str) -> str | None:

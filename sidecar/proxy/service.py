@@ -104,7 +104,7 @@ class Service:
         self._readmit.set()
         if self.link:
             self.link.shipper.report_now()
-        self.metrics.reloads("ok").inc()
+        self.metrics.reloads["ok"] += 1
         log(logging.INFO, "reloaded", mode=config.settings.mode, policy_digest=config.policy.digest)
         return True
 
@@ -163,7 +163,7 @@ class Service:
 
     def _reload_failed(self, why: str) -> None:
         self._stale = True
-        self.metrics.reloads("failed").inc()
+        self.metrics.reloads["failed"] += 1
         log(logging.ERROR, "reload_failed", detail=why)
 
 

@@ -9,6 +9,8 @@ from typing import Any
 
 import orjson
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.hmac import HMAC
 from nacl.bindings import crypto_sign, crypto_sign_seed_keypair
 
 VERSION = 1
@@ -19,7 +21,8 @@ ENTRY_TYPES = frozenset({"time", "enrolment", "policy", "token", "approval", "fo
 """The types of the collector's own entries in a log. No receipt has one of them."""
 
 _SCALARS = frozenset({str, int, bool, type(None)})
-_OPTIONS = orjson.OPT_SORT_KEYS | orjson.OPT_STRICT_INTEGER
+_OPTIONS = orjson.OPT_SORT_KEYS | orjson.OPT_STRICT_INTEGER | orjson.OPT_PASSTHROUGH_DATACLASS
+_FLOAT_SHAPES = bytes.maketrans(b":[]}.", b",,,,e")
 
 
 class FastSigner:
@@ -38,7 +41,10 @@ def canonical(payload: dict[str, Any]) -> bytes:
         body = orjson.dumps(payload, option=_OPTIONS)
     except orjson.JSONEncodeError as error:
         raise ValueError(str(error)) from None
-    _check_subset((payload,))
+    # Without its digits, a float is a point, an exponent or both between two delimiters. Few bodies need the walk.
+    shapes = body.translate(_FLOAT_SHAPES, b"+-0123456789")
+    if b",e," in shapes or b",ee," in shapes or not body.isascii():
+        _check_subset((payload,))
     return body
 
 
@@ -81,7 +87,14 @@ def chain_secret(key: Ed25519PrivateKey, chain: str) -> bytes:
 
 
 def call_salt(secret: bytes, call: str) -> bytes:
-    return hmac.digest(secret, call.encode(), "sha256")
+    salt = _keyed(secret).copy()
+    salt.update(call.encode())
+    return salt.finalize()
+
+
+@lru_cache(maxsize=1)
+def _keyed(secret: bytes) -> HMAC:
+    return HMAC(secret, SHA256())
 
 
 def digest(salt: bytes, data: bytes) -> str:

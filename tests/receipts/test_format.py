@@ -30,10 +30,20 @@ def test_every_character_is_escaped_as_rfc_8785_says():
     assert canonical(payload) == rfc8785.dumps(payload)
 
 
-@pytest.mark.parametrize("value", [1.0, float("nan"), 2**53, -(2**53), {"é": 1}, {1: 1}, "\ud800", b"", [{"a": [0.5]}]])
+@pytest.mark.parametrize(
+    "value", [1.0, 1e16, -1.5e-7, 2**53, -(2**53), {"é": 1}, {1: 1}, "\ud800", b"", [{"a": [0.5]}]]
+)
 def test_values_outside_the_subset_are_refused(value):
     with pytest.raises(ValueError):
         canonical({"value": value})
+
+
+@settings(derandomize=True, deadline=None, max_examples=100, database=None)
+@given(st.floats(allow_nan=False, allow_infinity=False))
+def test_a_float_is_refused_wherever_it_stands(number):
+    for value in (number, [number], [number, 1], [1, number], {"a": number, "b": 1}):
+        with pytest.raises(ValueError, match="float"):
+            canonical({"value": value})
 
 
 def test_a_line_that_the_verifier_would_not_read_is_never_made():

@@ -56,7 +56,7 @@ class Governor:
             progress.keep_places(progress.counted)
         elif judges and self._places and not progress.counted:
             progress.keep_places(self._places.pop(_identity(exchange)) or {})
-        decision, session = self._decide(exchange, facts, progress)
+        decision, session = self._decide(exchange, facts, plan, progress)
         if judges and decision.decision == "allow":
             decision, session = await self._judge(exchange, facts, judges, session, progress)
         call = None
@@ -123,12 +123,12 @@ class Governor:
     async def _recheck(self, exchange: Exchange, progress: Progress) -> tuple[Decision, Session]:
         """Decide again after a wait, in which a credential, the settings, a pin or the history may have changed."""
         await exchange.config.auth.identify(exchange.request, exchange.server)
-        return self._decide(exchange, await self._facts(exchange), progress)
+        facts = await self._facts(exchange)
+        return self._decide(exchange, facts, exchange.config.policy.plan(facts), progress)
 
-    def _decide(self, exchange: Exchange, facts: Facts, progress: Progress) -> tuple[Decision, Session]:
+    def _decide(self, exchange: Exchange, facts: Facts, plan: Plan, progress: Progress) -> tuple[Decision, Session]:
         """Nothing is awaited between reading a count and adding to it, so calls made at once cannot share one place."""
         policy, usage, now = exchange.config.policy, self.usage, time.monotonic()
-        plan = policy.plan(facts)
         agent = plan.so_far.agent
         session = usage.session(facts.caller, agent, now)
         exchange.session = exchange.session or session.id
