@@ -65,7 +65,7 @@ def parse(text: str) -> Node:
 
 def _syntax_fault(error: MarkedYAMLError, text: str) -> Fault:
     # The parser's own words quote the file, so they only choose the message.
-    context, mark = error.context or "", error.problem_mark
+    context, mark = error.context or "", error.problem_mark or error.context_mark
     if "alias" in context:
         return Fault(mark.line + 1, f"YAML reads `*` as an alias. {_QUOTE_GLOBS}")
     # The parser reads on past a no-break space, and fails lines later.

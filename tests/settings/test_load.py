@@ -110,6 +110,7 @@ MISTAKES = [
     ("mode: off\ntenant: 'acme\nlisten: a:1", "2: a quote that opens here is not closed"),
     ("mode: off\nallowed_hosts: [a\nlisten: a:1", "2: the brackets here are not complete"),
     ("mode: off\n  tenant: a", "2: this is not valid YAML. Check the indentation"),
+    ("tenant: >-\n \n   a b", "3: this is not valid YAML"),
     ("mode: off\n---\nmode: enforced", "3: a second YAML document"),
     ("mode: off\ntenant: \x1b", "2: this line holds a control character"),
     ('state_dir: "a\\0"', "1: state_dir: this holds a control character"),
