@@ -158,7 +158,9 @@ class Ledger:
         used = seen.tokens or Tokens()
         tokens = {"input": used.input, "output": used.output, "cached": used.cached, "cache_write": used.cache_write}
         self._metrics.used(call.exchange.server, call.decision.agent, tokens, seen.cost_micros)
-        return {f"{kind}_tokens": count for kind, count in tokens.items()} | {"cost_micros": seen.cost_micros}
+        counts = {f"{kind}_tokens": count for kind, count in tokens.items()}
+        includes_cached = None if used.input is None else used.input_includes_cached
+        return counts | {"input_includes_cached": includes_cached, "cost_micros": seen.cost_micros}
 
     def summarize(self, closing: bool = False) -> None:
         """Called every STRANGER_INTERVAL_S, and before the chain closes."""

@@ -120,6 +120,7 @@ def test_calls_are_metered_streaming_or_not(run_sidecar, settings, server):
     outcomes = sidecar.receipts("outcome", 8)
     expected = [[100, 10, 40, 300]] * 4 + [[60, 10, 40, 300]] * 2 + [[8, None, None, 20], [100, 10, 40, None]]
     assert (list(map(used, outcomes)), set(map(outcome_of, outcomes))) == (expected, {("PASS", "result", True)})
+    assert [outcome["input_includes_cached"] for outcome in outcomes] == [True] * 4 + [False] * 2 + [True] * 2
     sent = {(seen.line.split()[1], seen.header("Authorization"), seen.header("X-Api-Key")) for seen in server.seen}
     bearer = {
         (f"/v1/{path}", "Bearer stored", None) for path in ("chat/completions", "responses", "embeddings", "models")
