@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import time
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Awaitable, Callable, Hashable, Iterator
 
 from sidecar.policy.facts import ANONYMOUS, Check, Decision, denial
@@ -29,7 +29,7 @@ class Call:
 
     __slots__ = (
         *("_ledger", "exchange", "id", "outcome", "receipt", "salt", "started", "status"),
-        *("handle", "request"),  # Where the tracker has filed it.
+        *("events", "handle", "request"),  # Where the tracker has filed it.
         *("approved", "began", "decision"),
     )
 
@@ -42,6 +42,7 @@ class Call:
         self.status: int | None = None
         self.outcome: Outcome | None = None
         """The last one recorded."""
+        self.events: deque[int] | None = None
         self.handle: Hashable | None = None
         self.request: tuple[Scope, RequestId] | None = None
         self.approved: tuple[Check, bytes] | None = None

@@ -41,6 +41,19 @@ def test_result_on_a_resumed_stream_settles_the_call(sidecar, server):
     assert outcome_of(sidecar.receipts("outcome", 4)[-1]) == ("UNKNOWN", "expired", None)
 
 
+def test_only_the_calls_own_stream_can_replay_its_answer(sidecar, server):
+    def resume(after, *events):
+        ask(sidecar, server, None, [SSE, *map(chunk, events), END], IN_SESSION | {"Last-Event-ID": after})
+
+    open_session(sidecar, server)
+    ask(sidecar, server, rpc("ping"), [SSE, chunk(b"id: p1\ndata:\n\n"), END], IN_SESSION)
+    ask(sidecar, server, call(), [SSE, PRIMED, END], IN_SESSION)  # With the id of the ping.
+    resume("p1", event(result(), "p2"))
+    resume("e1", b"id: e2\ndata:\n\n")
+    resume("e2", event(result(isError=True), "e3"))
+    assert story(sidecar, 2) == [("PENDING", "resumable", None), ("FAIL", "tool_error", True)]
+
+
 def test_what_is_tracked_ends_with_its_session_or_expires(run_sidecar, server):
     sidecar = run_sidecar(settings_for(server.url, max_sessions=2))
     open_session(sidecar, server)

@@ -7,6 +7,7 @@ no open reply is watching is `waiting`: those are bounded, and expire as UNKNOWN
 import hashlib
 import re
 import time
+from collections import deque
 from collections.abc import Hashable
 from typing import Any
 
@@ -22,6 +23,7 @@ from sidecar.proxy.relay.bindings import Bindings, task_binding
 
 # JSON-RPC's codes for a request that was not understood, or that names nothing known.
 _REFUSED = (-32600, -32601, -32602)
+_MAX_EVENTS = 1024
 _HEX_ID = re.compile(r"[0-9a-f]{8}(?:-?[0-9a-f]{4}){6}", re.IGNORECASE)
 
 
@@ -46,6 +48,16 @@ class Tracker:
 
     def awaits(self, scope: Scope, request_id: RequestId | None) -> Call | None:
         return self._by_id.get(scope, {}).get(request_id) if request_id is not None else None
+
+    def note_event(self, call: Call, event_id: bytes) -> None:
+        """An event of the call's own stream, after which a client can resume that."""
+        call.events = call.events or deque(maxlen=_MAX_EVENTS)
+        call.events.append(hash(event_id))
+
+    def resumed(self, scope: Scope, event_id: bytes) -> Call | None:
+        """The call whose stream a GET resumes. Another stream may replay an earlier request's answer to the same id."""
+        wanted = hash(event_id)
+        return next((call for call in self._by_id.get(scope, {}).values() if wanted in (call.events or ())), None)
 
     def wait(self, call: Call) -> None:
         if self.waiting.get(call, now := time.monotonic()) is None:

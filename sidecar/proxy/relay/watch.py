@@ -42,7 +42,7 @@ class Watch:
     """`call` is the call that this reply's answer settles: the request itself, or the one behind `tasks/result`."""
 
     __slots__ = (
-        *("_answered", "_call", "_channel", "_relay", "_resumable", "_route", "_status", "_unread"),
+        *("_answered", "_call", "_channel", "_relay", "_resumable", "_resumed", "_route", "_status", "_unread"),
         *("exchange", "scanner", "tap"),
     )
 
@@ -51,6 +51,8 @@ class Watch:
         self._answered = self._resumable = False
         self._unread: Observation | None = None
         self._channel: Channel | None = None
+        after = exchange.request.method == "GET" and exchange.request.fields.get(b"last-event-id")
+        self._resumed = relay.tracker.resumed(exchange.scope, after) if after else None
         self.tap: Tap | None = None
         self.scanner: BodyScanner | EventScanner | None = None
         method, limit = exchange.message.method, exchange.config.settings.max_observe_bytes
@@ -71,7 +73,10 @@ class Watch:
             self.scanner = BodyScanner(limit, Hold.NOTHING)
 
     def visit(self, event: Event) -> bytes | None:
-        self._resumable |= bool(event.id)
+        if event.id:
+            self._resumable = True
+            if owner := self._call or self._resumed:
+                self._relay.tracker.note_event(owner, event.id)
         data = event.data
         if data is None:
             self._unread = Observation(Outcome.TOO_LARGE)
@@ -143,7 +148,10 @@ class Watch:
                 catalog.outdated()
         elif message.method is None and self._channel is not None:
             relay.channels.answered(self._channel, message.id)
-        return relay.tracker.see(exchange.scope, message, data, stray=exchange.request.method == "GET")
+        stray = exchange.request.method == "GET"
+        if stray and self._channel is None and exchange.request.fields.get(b"last-event-id"):
+            stray = relay.tracker.awaits(exchange.scope, message.id) is self._resumed  # type: ignore[arg-type]
+        return relay.tracker.see(exchange.scope, message, data, stray)
 
     def _filter(self, messages: list[Envelope], data: bytes) -> bytes | None:
         exchange = self.exchange
