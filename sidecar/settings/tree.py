@@ -2,6 +2,8 @@
 
 Scalars stay text until a setting's type says what they are, so `007` is a name and `off` is a word. An alias shares
 its anchor's nodes but counts at full size, which bounds the work of whoever walks the tree.
+
+Only libyaml's events are used, so none of YAML 1.1's guesses at types apply.
 """
 
 import re
@@ -10,9 +12,8 @@ from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
-from ruamel.yaml import YAML, events
-from ruamel.yaml.error import MarkedYAMLError
-from ruamel.yaml.reader import ReaderError
+from yaml import CBaseLoader, MarkedYAMLError, events
+from yaml.reader import ReaderError
 
 from sidecar.policy.fields import Location
 from sidecar.settings.errors import Fault
@@ -49,13 +50,12 @@ def parse(text: str) -> Node:
     try:
         documents = [node for node in _Composer(text).documents() if not node.null]
     except ReaderError as error:
-        raise Fault(
-            text.count("\n", 0, error.position) + 1, "this line holds a control character. Remove it."
-        ) from None
+        line = text.encode().count(b"\n", 0, error.position) + 1
+        raise Fault(line, "this line holds a control character. Remove it.") from None
     except MarkedYAMLError as error:
         raise _syntax_fault(error, text) from None
-    except (AssertionError, ValueError, OverflowError):
-        raise Fault(1, "this is not YAML 1.2. Check any `%YAML` line and `\\U` escapes.") from None
+    except UnicodeEncodeError:
+        raise Fault(1, "this is not UTF-8.") from None
     if not documents:
         raise Fault(1, "the file holds no settings. `sidecar init` writes a starter file.")
     if len(documents) > 1:
@@ -65,7 +65,8 @@ def parse(text: str) -> Node:
 
 def _syntax_fault(error: MarkedYAMLError, text: str) -> Fault:
     # The parser's own words quote the file, so they only choose the message.
-    context, mark = error.context or "", error.problem_mark or error.context_mark
+    context, mark = error.context or "", error.problem_mark
+    assert mark
     if "alias" in context:
         return Fault(mark.line + 1, f"YAML reads `*` as an alias. {_QUOTE_GLOBS}")
     # The parser reads on past a no-break space, and fails lines later.
@@ -75,6 +76,8 @@ def _syntax_fault(error: MarkedYAMLError, text: str) -> Fault:
         for place in filter(None, (mark, error.context_mark)):
             if re.match(pattern, text[place.index - place.column :]):
                 return Fault(place.line + 1, cause)
+    if "flow node" in context and text[mark.index : mark.index + 1] == ":":
+        return Fault(mark.line + 1, 'between brackets, put quotes round a value that starts with `:`, as in `"::1"`.')
     if "escape" in f"{error.problem}":
         return Fault(mark.line + 1, "a backslash in double quotes starts an escape. Use single quotes.")
     if error.context_mark and "block" not in context:
@@ -94,7 +97,7 @@ def _syntax_fault(error: MarkedYAMLError, text: str) -> Fault:
 
 class _Composer:
     def __init__(self, text: str) -> None:
-        self._events: Iterator[Any] = YAML(typ="safe", pure=True).parse(text)
+        self._events: Iterator[Any] = iter(CBaseLoader(text).get_event, None)
         self._anchors: dict[str, Node] = {}
 
     def documents(self) -> Iterator[Node]:

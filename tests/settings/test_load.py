@@ -62,9 +62,10 @@ def refusal(read, tmp_path):
         VALID.replace("\n", "\r\n"),
         VALID.replace("\n", "  \n\n"),
         f"---\n{VALID}---\n",
+        VALID.replace("mode: enforced", "mode:\tenforced\t# é"),
         VALID + "outbound:\nallowed_hosts:\ndefault_server: null\n",
     ],
-    ids=["bom", "crlf", "blank lines", "document markers", "empty sections"],
+    ids=["bom", "crlf", "blank lines", "document markers", "tabs between words", "empty sections"],
 )
 def test_harmless_differences_give_the_same_settings(read, text):
     assert read(text).settings == read(VALID).settings
@@ -110,9 +111,11 @@ MISTAKES = [
     ("mode: off\ntenant: 'acme\nlisten: a:1", "2: a quote that opens here is not closed"),
     ("mode: off\nallowed_hosts: [a\nlisten: a:1", "2: the brackets here are not complete"),
     ("mode: off\n  tenant: a", "2: this is not valid YAML. Check the indentation"),
-    ("tenant: >-\n \n   a b", "3: this is not valid YAML"),
+    ("tenant: >-\n \n   a b", "1: tenant: this must be a name"),
     ("mode: off\n---\nmode: enforced", "3: a second YAML document"),
     ("mode: off\ntenant: \x1b", "2: this line holds a control character"),
+    ("# ééééééééé\n\x1b\n\n\n", "2: this line holds a control character"),
+    ("# ééééééééé\nallowed_hosts: [a, ::1]", "2: between brackets, put quotes"),
     ('state_dir: "a\\0"', "1: state_dir: this holds a control character"),
     ('state_dir: "C:\\data"', "1: a backslash in double quotes"),
     ("tenant: !env TENANT", "1: YAML reads `!` as a tag"),
