@@ -1,4 +1,4 @@
-"""Runs the real programs with segments of a few receipts instead of 64 MiB, and with a host name of no machine."""
+"""Runs the real programs with segments of a few receipts instead of 16 MiB, and with a host name of no machine."""
 
 import os
 

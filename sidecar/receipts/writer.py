@@ -25,7 +25,7 @@ from sidecar.receipts.chain import segment_name
 from sidecar.receipts.state import sync_folder, write_at
 from sidecar.settings.model import Durability
 
-SEGMENT_BYTES = 64 * 2**20
+SEGMENT_BYTES = 16 * 2**20
 SYNC_DELAY_S = 0.05
 STALL_S = 10.0
 RETRY_S = 1.0
