@@ -117,8 +117,7 @@ def command(
     from sidecar.cli.serving import run_until_stopped
     from sidecar.collector.approvals import ApprovalOptions
     from sidecar.collector.server import serve
-    from sidecar.collector.service import QueueOptions
-    from sidecar.collector.startup import secret_from
+    from sidecar.collector.startup import Options, secret_from
     from sidecar.collector.webhook import webhook_from
     from sidecar.console.app import mount
 
@@ -135,7 +134,7 @@ def command(
         webhook = webhook_from(
             secret("the webhook's URL", "SIDECAR_WEBHOOK_URL"), secret("the webhook's secret", "SIDECAR_WEBHOOK_SECRET")
         )
-        options = QueueOptions(
+        options = Options(
             state_dir=state_dir.absolute(),
             database=database,
             master_key=secret("the master key", "SIDECAR_MASTER_KEY", master_key_file),

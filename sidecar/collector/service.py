@@ -8,7 +8,7 @@ from datetime import UTC, datetime, timedelta
 from functools import partial
 
 from sidecar.collector.access import Access
-from sidecar.collector.approvals import ApprovalOptions, Approvals
+from sidecar.collector.approvals import Approvals
 from sidecar.collector.budget import Budget
 from sidecar.collector.chains import Chains
 from sidecar.collector.changes import Changes
@@ -33,12 +33,6 @@ RETENTION_INTERVAL_S = 3600
 _RESTART_S = 10
 
 
-class QueueOptions(Options, frozen=True, kw_only=True):
-    """Options that also set up the approval queue. Plain ones leave it at its defaults."""
-
-    approvals: ApprovalOptions
-
-
 class Collector:
     def __init__(self, store: Store, options: Options) -> None:
         self.store, self.metrics = store, Metrics(store.database)
@@ -51,8 +45,7 @@ class Collector:
         self.proofs = Proofs(store, options.state_dir / CHECKPOINTS)
         self.search = Search(store, self.chains)
         self.retention = Retention(store, self.proofs)
-        queue = options.approvals if isinstance(options, QueueOptions) else ApprovalOptions()
-        self.approvals = Approvals(store, self.metrics, queue)
+        self.approvals = Approvals(store, self.metrics, options.approvals)
         self.batch_bytes = Budget(3 * MAX_BATCH_BYTES, "bytes of receipts under way")
         self.followers, self.tails = Budget(10_000, "event streams"), Budget(64, "tails")
         self.held_calls = Budget(10_000, "held calls")

@@ -9,6 +9,7 @@ from sqlalchemy import insert, select
 from sqlalchemy.ext.asyncio import AsyncConnection
 
 from sidecar.collector.access import has_first_admin, mint_token, set_first_admin
+from sidecar.collector.approvals import ApprovalOptions
 from sidecar.collector.database import Database
 from sidecar.collector.keys import Keys
 from sidecar.collector.schema import collector
@@ -33,6 +34,7 @@ class Options(Struct, frozen=True, kw_only=True):
     retain_days: float | None = None
     kubernetes: Path | None = None
     """The file that declares tenants and their namespaces."""
+    approvals: ApprovalOptions = ApprovalOptions()
 
     def __repr__(self) -> str:
         return "Options(...)"
