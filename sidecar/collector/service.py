@@ -28,6 +28,7 @@ from sidecar.collector.search import Search
 from sidecar.collector.startup import CHECKPOINTS, DATABASE, Options, prepare, unusable
 from sidecar.proxy.logs import log, logger
 from sidecar.receipts.shipping import MAX_BATCH_BYTES, Prune
+from sidecar.receipts.state import ignore_in_git
 
 RETENTION_INTERVAL_S = 3600
 _RESTART_S = 10
@@ -76,8 +77,11 @@ class Collector:
 async def running(options: Options) -> AsyncIterator[Collector]:
     """A collector on the current loop. Raises StartError."""
     try:
+        is_new = not options.state_dir.exists()
         for folder in (options.state_dir, options.state_dir / CHECKPOINTS):
             folder.mkdir(0o700, parents=True, exist_ok=True)
+        if is_new:
+            ignore_in_git(options.state_dir)
     except OSError as error:
         raise unusable(options.state_dir, error) from None
     async with contextlib.AsyncExitStack() as stack:

@@ -2,8 +2,10 @@
 
 import asyncio
 import json
+import os
 import shutil
 import signal
+import subprocess
 from urllib.parse import urlsplit
 
 import pytest
@@ -19,7 +21,7 @@ from sidecar.settings.merge import merge
 from sidecar.settings.model import Loaded, Outbound, Settings
 from tests import small_segments
 from tests.collector.rig import Collector
-from tests.harness import settings_for, wait_for
+from tests.harness import COMMAND, KEY, Sidecar, settings_for, wait_for
 from tests.relay import Relay
 from tests.wire import begin, call, outcome_of, result, send
 
@@ -61,6 +63,23 @@ def test_whole_chain_is_shipped_across_an_outage(run_sidecar, fleet, tmp_path):
     wait_for(lambda: "sidecar_unshipped_receipts 0.0" in sidecar.metrics())
     assert sidecar.stop() == 0
     assert fleet.shipped() == sidecar.receipts()
+    assert fleet.admin.verify_export(tmp_path / "export", "--require-closed").returncode == 0
+
+
+def test_chains_that_stdio_left_unshipped_are_shipped_by_the_next_sidecar(fleet, tmp_path):
+    fleet.admin.put("registry", {"servers": {"far": {"url": fleet.server.url, "share_with": ["*"]}}})
+    sidecar = Sidecar(tmp_path / "sidecar", fleet.settings())
+
+    async def leave(number):
+        await Spool.open(sidecar.state, "acme", "disk", sidecar.state / "chains" / number).close()
+
+    asyncio.run(leave("7"))
+    command = [*COMMAND, "stdio", "--config", sidecar.config, "--agent", "bot", "far"]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "env": os.environ | {"SIDECAR_KEY": KEY}}
+    with subprocess.Popen(command, **pipes) as process:
+        wait_for(lambda: [receipt["type"] for receipt in fleet.shipped()].count("close") == 2)
+        answer, _ = process.communicate(json.dumps(call()).encode() + b"\n", 30)
+    assert json.loads(answer) == result()
     assert fleet.admin.verify_export(tmp_path / "export", "--require-closed").returncode == 0
 
 

@@ -61,6 +61,7 @@ async def connect(visit: Visit) -> web.Response:
         "share_with": visit.field("share_with").replace(",", " ").split(),
         "credential_header": visit.field("credential_header") or None,
         "filter_tools": "filter_tools" in visit.form,
+        "allow_plain_http": "allow_plain_http" in visit.form,
     }
     if visit.field("credential") or "no_credential" in visit.form:
         fields["credential"] = visit.field("credential") or None

@@ -24,7 +24,7 @@ from sidecar.proxy.replies import rpc_error
 from sidecar.proxy.routes import PREFIX
 from sidecar.proxy.service import Service, running, until
 from sidecar.receipts.spool import Spool, SpoolUnavailable
-from sidecar.settings.model import Loaded
+from sidecar.settings.model import Loaded, Server
 
 # The usual advice names headers, which this client cannot set.
 _ADVICE = {
@@ -43,7 +43,7 @@ async def serve(path: Path, loaded: Loaded, server: str, identity: Fields) -> No
 
     spool = Spool.open_free(Path(settings.state_dir), settings.tenant, settings.durability)
     async with running(path, loaded, spool) as service:
-        bridge = _Bridge(service, loaded, server, identity, output)
+        bridge = _Bridge(service, server, identity, output)
         transport = bridge.transport
         gc.freeze()
         log(logging.INFO, "ready", server=server, mode=settings.mode, chain=spool.chain)
@@ -80,11 +80,13 @@ async def _work_off(count: Callable[[], int], hurry: asyncio.Event, patience_s: 
 
 
 class _Bridge:
-    def __init__(self, service: Service, loaded: Loaded, server: str, identity: Fields, output: Output) -> None:
+    def __init__(self, service: Service, server: str, identity: Fields, output: Output) -> None:
         self._service, self._identity, self._output = service, identity, output
-        settings = loaded.settings
+        settings = service.gateway.config.settings
         url = URL.build(scheme="http", host="localhost", path=PREFIX + server)  # Nothing connects to it.
-        target = Target(server, url, self._send, settings.max_observe_bytes, settings.servers[server].timeout_s)
+        # A collector may connect the server only later.
+        timeout_s = settings.servers.get(server, Server()).timeout_s
+        target = Target(server, url, self._send, settings.max_observe_bytes, timeout_s)
         self.transport = Transport(target, self)
 
     async def read(self) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from sidecar.proxy.http.outbound import Egress
 from sidecar.proxy.link.api import Api
 from sidecar.proxy.link.follower import CONFIG_FILE, Follower, merged
+from sidecar.proxy.link.leftovers import ship_leftovers
 from sidecar.proxy.link.queue import Queue
 from sidecar.proxy.link.shipper import Shipper
 from sidecar.proxy.logs import spawn
@@ -45,6 +46,14 @@ class Link:
         followed = self.config is not None and not self._service.local.has_policy
         return self.config.version if self.config and followed else None, self._service.gateway.config.policy.digest
 
+    async def ship_leftovers(self) -> None:
+        """Opening a chain adds to it, so first wait until the collector is known to take receipts."""
+        spool = self._service.spool
+        while self.shipper.next_seq <= spool.start_seq:
+            await asyncio.sleep(0.2)
+        tenant = self._service.local.settings.tenant
+        await ship_leftovers(spool.state_dir, tenant, lambda left: Shipper(self.api, left, self._policy))
+
     def export(self) -> None:
         watch, shipper = self._service.metrics.watch, self.shipper
         watch("unshipped_receipts", "Receipts that the collector has not acknowledged.", lambda: shipper.backlog)
@@ -74,7 +83,7 @@ async def linked(service: "Service") -> AsyncIterator[None]:
             service.ledger.stored_for_call = link.shipper.stored
         await link.follower.begin()
         shipping = spawn(link.shipper.run())
-        following = [spawn(link.follower.follow()), spawn(link.follower.poll())]
+        following = [spawn(link.follower.follow()), spawn(link.follower.poll()), spawn(link.ship_leftovers())]
         try:
             yield
         finally:

@@ -15,6 +15,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import TypeVar
 
 import msgspec
@@ -41,7 +42,7 @@ _FAULTS = (CollectorError, NotIntact, CannotCheck, NoteError, Trimmed, OSError)
 _T = TypeVar("_T")
 
 
-class _Kept(msgspec.Struct, frozen=True):
+class Kept(msgspec.Struct, frozen=True):
     """The last acknowledgement, by which a restored backup is noticed."""
 
     next_seq: int = 0
@@ -49,15 +50,18 @@ class _Kept(msgspec.Struct, frozen=True):
     ack: str = ""
 
 
+def kept_in(chain_dir: Path) -> Kept:
+    with suppress(OSError, msgspec.DecodeError):
+        return msgspec.json.decode((chain_dir / ACK_FILE).read_bytes(), type=Kept)
+    return Kept()
+
+
 class Shipper:
     def __init__(self, api: Api, spool: Spool, policy: Callable[[], tuple[int | None, str]]) -> None:
         self._api, self._spool, self._policy = api, spool, policy
         self._path = f"chains/{spool.chain}"
         self._cursor = Cursor(spool.chain_dir / state.RECEIPTS)
-        self._kept = _Kept()
-        with suppress(OSError, msgspec.DecodeError):
-            self._kept = msgspec.json.decode((spool.chain_dir / ACK_FILE).read_bytes(), type=_Kept)
-        self._saved = self._kept
+        self._kept = self._saved = kept_in(spool.chain_dir)
         self.next_seq = min(self._kept.next_seq, spool.start_seq)
         """The first receipt that the collector is not known to hold."""
         self.trouble: str | None = None
@@ -167,7 +171,7 @@ class Shipper:
             await self._ask("POST", f"{self._path}/rollback", Position, Rollback(self._kept.ack))
             self.rollbacks += 1
             log(logging.ERROR, "collector_rolled_back", acknowledged=self._kept.next_seq, held=position.next_seq)
-            self._kept = _Kept()
+            self._kept = Kept()
         # Whatever the collector holds past this process's own acknowledgements is compared, by sending it again.
         if (seq := min(position.next_seq, max(self.next_seq, spool.start_seq))) != self.next_seq:
             await self._move_to(seq)
@@ -191,7 +195,7 @@ class Shipper:
             raise CollectorError(Code.INVALID, "The collector acknowledged another receipt than the one sent.")
         self.next_seq = ack.seq + 1
         self._spool.shipped_bytes += len(batch)
-        self._kept = _Kept(self.next_seq, str(self._log_key), stored.ack)
+        self._kept = Kept(self.next_seq, str(self._log_key), stored.ack)
         while self._waiters and self._waiters[0][0] <= self.next_seq:
             if not (waiter := self._waiters.popleft()[1]).done():
                 waiter.set_result(None)
@@ -218,7 +222,7 @@ class Shipper:
             assert self._log_key
             self._trimming = spawn(self._trim(self._kept, self._log_key))
 
-    async def _trim(self, kept: _Kept, log_key: VerifierKey) -> None:
+    async def _trim(self, kept: Kept, log_key: VerifierKey) -> None:
         try:
             # Trimming comes first: on a full disk it is what makes room.
             await self._spool.trim(kept.ack.encode(), log_key)
@@ -226,7 +230,7 @@ class Shipper:
         except _FAULTS as error:
             log(logging.WARNING, "trim_failed", detail=str(error))
 
-    def _save(self, kept: _Kept) -> None:
+    def _save(self, kept: Kept) -> None:
         if kept != self._saved:
             state.write_whole(self._spool.chain_dir / ACK_FILE, msgspec.json.encode(kept))
             self._saved = kept
