@@ -69,7 +69,7 @@ def claim(state_dir: Path, chain_dir: Path) -> BinaryIO:
 def ignore_in_git(folder: Path) -> None:
     """By default a folder of keys sits beside a settings file, which people commit."""
     if not (path := folder / ".gitignore").exists():
-        path.write_bytes(b"*\n")
+        write_whole(path, b"*\n")
 
 
 @contextmanager

@@ -50,6 +50,7 @@ def test_first_start_needs_no_set_up_and_serves_tls(make_collector, tmp_path):
         assert b'"spans_tenants":true' in reply.read()
 
     assert {file.stat().st_mode & 0o077 for file in collector.state.iterdir()} == {0}
+    assert (collector.state / ".gitignore").read_text() == "*\n"
     assert collector.stop() == 0
     assert token not in collector.log.read_text()
 
