@@ -28,7 +28,7 @@ class Caller(Struct, frozen=True, cache_hash=True):
 ANONYMOUS = Caller()
 
 
-class Facts(Struct, frozen=True):
+class Facts(Struct, frozen=True, gc=False):
     """Who calls what. These recur, so what follows from them alone is remembered."""
 
     caller: Caller

@@ -33,7 +33,7 @@ def trace_parent(fields: Mapping[bytes, bytes], message: Message) -> str | None:
 
 
 def mirrors_arguments(fields: Mapping[bytes, bytes]) -> bool:
-    return b"\nmcp-param-" in b"\n" + b"\n".join(fields)
+    return (b"\n" + b"\n".join(fields)).find(b"\nmcp-param-") >= 0
 
 
 def check_mirrors(fields: Mapping[bytes, bytes], message: Message) -> None:

@@ -60,7 +60,7 @@ class Tokens(Struct, frozen=True):
     input_includes_cached: bool = False
 
 
-class Observation(Struct, frozen=True):
+class Observation(Struct, frozen=True, gc=False):
     outcome: Outcome
     data: bytes | None = None
     """The bytes that the outcome was read from."""
@@ -75,7 +75,7 @@ class _Error(Struct):
     code: Any = None
 
 
-class Result(Struct, rename="camel"):
+class Result(Struct, rename="camel", gc=False):
     """A result, or the state of a task. Raw fields are empty when absent, and are read only if they matter."""
 
     is_error: Any = None
@@ -91,7 +91,7 @@ class Result(Struct, rename="camel"):
     tasks: Raw = Raw()
 
 
-class Envelope(Struct):
+class Envelope(Struct, gc=False):
     """The little that is read of a message. The decoder skips the rest without building it."""
 
     id: str | float | None = None

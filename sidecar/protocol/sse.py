@@ -7,7 +7,7 @@ DISCARD = b"\nevent: discarded\n\n"
 _LONG_BYTES = 1024
 
 
-class Event(Struct, frozen=True):
+class Event(Struct, frozen=True, gc=False):
     name: bytes
     data: bytes | None
     """None if the event was past the reader's limit."""

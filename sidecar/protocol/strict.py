@@ -40,7 +40,7 @@ class Encoded(Ambiguous):
     """The body is not plain JSON in UTF-8."""
 
 
-class Message(Struct, frozen=True):
+class Message(Struct, frozen=True, gc=False):
     """One JSON-RPC message. A response, or a batch, has no method."""
 
     method: str | None = None
@@ -113,7 +113,7 @@ def overflows(body: bytes) -> bool:
     """Whether a number such as 1e999 is there, which is infinity to us and null to the Python SDK 1."""
     # Only a long exponent or very many digits can make one, so most bodies need no second reading.
     shapes = body.translate(_NUMBER_SHAPES)
-    if b"0e000" in shapes or b"0" * 200 in shapes:
+    if shapes.find(b"0e000") >= 0 or shapes.find(b"0" * 200) >= 0:
         try:
             msgspec.json.decode(body)
         except msgspec.DecodeError:

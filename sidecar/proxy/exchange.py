@@ -1,7 +1,7 @@
 """What is known about one request."""
 
 import hashlib
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
 import msgspec
 from msgspec import Struct
@@ -15,7 +15,7 @@ from sidecar.proxy.config import Config
 from sidecar.proxy.messages import Request, text
 
 
-class Scope(NamedTuple):
+class Scope(Struct, frozen=True, cache_hash=True, gc=False):
     """Within this, the ids of requests mean something."""
 
     server: str

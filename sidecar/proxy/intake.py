@@ -84,7 +84,7 @@ def parse(exchange: Exchange, route: Route | None, body: bytes) -> None:
 
 def _check_headers(request: Request, body: bytes) -> None:
     fields = request.fields
-    if len(fields) != len(request.headers) or b"_" in b"".join(fields):
+    if len(fields) != len(request.headers) or b"".join(fields).count(b"_"):
         # Servers built on CGI variables read `_` as `-`.
         for name, count in Counter(name.lower() for name, _ in request.headers).items():
             if (real := name.replace(b"_", b"-")).startswith(_SINGLE) and (count > 1 or _is_disguised(name)):

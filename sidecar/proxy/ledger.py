@@ -148,7 +148,7 @@ class Ledger:
         fields = outcome_fields(call.id, check, side_effect, int(duration_s * 1e6), response_digest)
         if call.exchange.is_model:
             fields |= self._meter(call, seen)
-        self._spool.append_soon("outcome", fields)
+        self._spool.append("outcome", fields)
         if self.trace is not None and result != "PENDING":
             self.trace(call, call.decision, seen)
         self._metrics.outcomes[server, result, seen.outcome] += 1

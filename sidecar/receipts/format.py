@@ -3,7 +3,7 @@
 import hashlib
 import hmac
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -11,7 +11,6 @@ import orjson
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.hmac import HMAC
-from nacl.bindings import crypto_sign, crypto_sign_seed_keypair
 
 VERSION = 1
 MAX_LINE_BYTES = 16 * 2**20
@@ -20,19 +19,11 @@ MODEL_CALL = "m-"
 ENTRY_TYPES = frozenset({"time", "enrolment", "policy", "token", "approval", "fork", "prune"})
 """The types of the collector's own entries in a log. No receipt has one of them."""
 
-_SCALARS = frozenset({str, int, bool, type(None)})
+_SCALARS = frozenset({str, int, bool, type(None), orjson.Fragment})
+_GAP = orjson.Fragment(b"\0")  # JSON holds no other raw NUL.
+_FRAME_BYTES = 256  # Room for the frame, the signature and a `prev`.
 _OPTIONS = orjson.OPT_SORT_KEYS | orjson.OPT_STRICT_INTEGER | orjson.OPT_PASSTHROUGH_DATACLASS
 _FLOAT_SHAPES = bytes.maketrans(b":[]}.", b",,,,e")
-
-
-class FastSigner:
-    """Makes the same signatures as the key. They are a call's largest cost, and libsodium is a quarter faster."""
-
-    def __init__(self, key: Ed25519PrivateKey) -> None:
-        self._secret = crypto_sign_seed_keypair(key.private_bytes_raw())[1]
-
-    def sign(self, data: bytes) -> bytes:
-        return crypto_sign(data, self._secret)[:64]
 
 
 def canonical(payload: dict[str, Any]) -> bytes:
@@ -43,7 +34,7 @@ def canonical(payload: dict[str, Any]) -> bytes:
         raise ValueError(str(error)) from None
     # Without its digits, a float is a point, an exponent or both between two delimiters. Few bodies need the walk.
     shapes = body.translate(_FLOAT_SHAPES, b"+-0123456789")
-    if b",e," in shapes or b",ee," in shapes or not body.isascii():
+    if shapes.find(b",e,") >= 0 or shapes.find(b",ee,") >= 0 or not body.isascii():
         _check_subset((payload,))
     return body
 
@@ -67,13 +58,27 @@ def frame(body: bytes, signature: bytes) -> bytes:
     return b'{"payload":%b,"sig":"%b"}\n' % (body, signature.hex().encode())
 
 
-def seal(payload: dict[str, Any], key: "Ed25519PrivateKey | FastSigner") -> bytes:
+def seal(payload: dict[str, Any], key: Ed25519PrivateKey) -> bytes:
     """Sign a payload into a line. Raises ValueError rather than make one that would not verify."""
-    body = canonical(payload)
-    line = frame(body, key.sign(body))
-    if len(line) > MAX_LINE_BYTES:
+    body = _bounded(canonical(payload))
+    return frame(body, key.sign(body))
+
+
+def draft(payload: dict[str, Any]) -> bytes:
+    """A receipt's body with a gap for its `prev`, which waits for the signature before it. Raises as `seal` does."""
+    payload["prev"] = _GAP
+    return _bounded(canonical(payload))
+
+
+def seal_draft(body: bytes, prev: str | None, sign: Callable[[bytes], bytes]) -> bytes:
+    body = body.replace(b"\0", orjson.dumps(prev))
+    return frame(body, sign(body))
+
+
+def _bounded(body: bytes) -> bytes:
+    if len(body) + _FRAME_BYTES > MAX_LINE_BYTES:
         raise ValueError(f"a receipt cannot be longer than {MAX_LINE_BYTES} bytes")
-    return line
+    return body
 
 
 def link(line: bytes) -> str:

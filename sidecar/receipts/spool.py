@@ -20,9 +20,10 @@ from typing import Any, BinaryIO, Self
 from sidecar import __version__
 from sidecar.receipts import state, writer
 from sidecar.receipts.chain import CannotCheck, Chain, NotIntact, segment_name, segments_in
-from sidecar.receipts.format import VERSION, FastSigner, call_salt, chain_secret, link, outcome_fields, seal, timestamp
+from sidecar.receipts.format import VERSION, call_salt, chain_secret, draft, link, outcome_fields, seal_draft, timestamp
 from sidecar.receipts.marks import Marker, pass_full
 from sidecar.receipts.note import VerifierKey
+from sidecar.receipts.signer import fast_signer
 from sidecar.receipts.state import StateError, StateLocked
 from sidecar.receipts.trim import trim_spool
 from sidecar.receipts.writer import Segment, SpoolUnavailable, Writer, log
@@ -67,7 +68,7 @@ class Spool(Writer):
 
     def __init__(self, state_dir: Path, chain_dir: Path, tenant: str, durability: Durability, lock: BinaryIO) -> None:
         self._key = state.signing_key(state_dir)
-        self._signer, public_key = FastSigner(self._key), self._key.public_key()
+        self._sign, public_key = fast_signer(self._key), self._key.public_key()
         files = segments_in(chain_dir / state.RECEIPTS)
         found = Chain(public_key)
         kept = found.resume(files)
@@ -90,7 +91,6 @@ class Spool(Writer):
         self.secret = chain_secret(self._key, self.chain)
 
         self.chain_dir, self.public_key, self.start_seq = chain_dir, public_key.public_bytes_raw().hex(), found.seq
-        self._later: list[tuple[str, dict[str, Any]]] = []
         self.shipped_bytes = 0
         """How much of `size_bytes` a collector has acknowledged."""
 
@@ -109,33 +109,17 @@ class Spool(Writer):
             log.warning("recovered", extra={"fields": {"chain": self.chain, "open_calls": len(found.open_calls)}})
 
     def append(self, kind: str, fields: dict[str, Any]) -> str:
-        """Complete `fields` into a receipt, sign it, queue it, and return its id.
+        """Complete `fields` into a receipt, queue it, and return its id. It is signed when it is written.
 
         Disk trouble never raises: the receipt waits in memory, so callers admit no new work while not `available`.
         A value that a receipt cannot hold (see `format.canonical`) raises ValueError and leaves the chain as it was.
         """
-        if self._later:
-            self._catch_up()
         seq = self.seq
         fields["v"], fields["type"], fields["tenant"] = VERSION, kind, self._tenant
-        fields["chain"], fields["seq"], fields["prev"] = self.chain, seq, self._prev
-        fields["time"] = timestamp(time.time_ns())
-        line = seal(fields, self._signer)
-        self._prev = link(line)
+        fields["chain"], fields["seq"], fields["time"] = self.chain, seq, timestamp(time.time_ns())
+        self._add(draft(fields))
         self._marker.appended(kind, fields)
-        self._add(line)
         return f"{self.chain}:{seq}"
-
-    def append_soon(self, kind: str, fields: dict[str, Any]) -> None:
-        """For a receipt that nobody waits for. It keeps its place, and is signed once the reply has gone out."""
-        if not self._later:
-            self._loop.call_soon(self._catch_up)
-        self._later.append((kind, fields))
-
-    def _catch_up(self) -> None:
-        later, self._later = self._later, []
-        for kind, fields in later:
-            self.append(kind, fields)
 
     def salt(self, call: str) -> bytes:
         return call_salt(self.secret, call)
@@ -162,6 +146,11 @@ class Spool(Writer):
                 raise SpoolUnavailable(f"The disk of {self.state_dir} does not answer.") from None
             finally:
                 self._halt()
+
+    def _sealed(self, body: bytes) -> bytes:
+        line = seal_draft(body, self._prev, self._sign)
+        self._prev = link(line)
+        return line
 
     def _settled(self, lines: list[bytes], filled: Path | None) -> None:
         self._marker.synced(lines, self.synced_seq)

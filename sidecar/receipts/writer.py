@@ -27,6 +27,7 @@ from sidecar.settings.model import Durability
 
 SEGMENT_BYTES = 16 * 2**20
 SYNC_DELAY_S = 0.05
+GATHER_TURNS = 2
 STALL_S = 10.0
 RETRY_S = 1.0
 
@@ -78,13 +79,15 @@ class Writer:
 
     def __init__(self, segment: Segment, seq: int, size_bytes: int, durability: Durability) -> None:
         self.available = True
-        self.seq = seq
+        self.seq = self.synced_seq = seq
+        """The next receipt, and the first that is not yet synced."""
         self.size_bytes = size_bytes
         self.syncs = self.failures = 0
         self.on_synced: Callable[[], None] = lambda: None
         self._segment = segment
         self._durability = durability
         self._loop = asyncio.get_running_loop()
+        self._drafts: list[bytes] = []  # Sealing those of one turn of the loop together is faster.
         self._lines: list[bytes] = []  # Not yet synced.
         self._written = 0  # How many of them are in the file.
         self._waiters: deque[tuple[int, asyncio.Future[None]]] = deque()
@@ -96,12 +99,7 @@ class Writer:
 
     @property
     def unsynced(self) -> int:
-        return len(self._lines)
-
-    @property
-    def synced_seq(self) -> int:
-        """The first receipt that is not yet synced."""
-        return self.seq - len(self._lines)
+        return self.seq - self.synced_seq
 
     async def stored(self) -> None:
         """Return once everything appended so far is as durable as the setting asks, or raise SpoolUnavailable."""
@@ -110,11 +108,12 @@ class Writer:
             self._write()
         if not self.available:
             raise SpoolUnavailable(self._trouble)
-        if len(self._lines) > (self._written if self._durability == "process" else 0):
+        if self.unsynced > (self._written if self._durability == "process" else 0):
             await self._synced()
 
     def _store_now(self) -> None:
         """Store the first lines without leaving the loop's thread. Raises OSError."""
+        self._seal()
         self._segment.rewrite(b"".join(self._lines))
         self._settle(len(self._lines), self._segment.written)
 
@@ -130,14 +129,23 @@ class Writer:
         """Called once the writer has stopped and the thread can no longer touch the file."""
         self._segment.close()
 
+    def _sealed(self, body: bytes) -> bytes:
+        """Called with each draft once, in order. Returns its line."""
+        raise NotImplementedError
+
     def _settled(self, lines: list[bytes], filled: Path | None) -> None:
         """Called with each line once, when it is synced, and with the segment if these lines were its last."""
 
-    def _add(self, line: bytes) -> None:
-        self._lines.append(line)
+    def _add(self, draft: bytes) -> None:
+        self._drafts.append(draft)
         self.seq += 1
-        self.size_bytes += len(line)
         self._flush_soon()
+
+    def _seal(self) -> None:
+        lines = list(map(self._sealed, self._drafts))
+        self._drafts.clear()
+        self._lines += lines
+        self.size_bytes += sum(map(len, lines))
 
     def _synced(self) -> asyncio.Future[None]:
         # Each waiter has a future of its own, so cancelling one leaves the others alone.
@@ -151,7 +159,11 @@ class Writer:
             self._flush_due = True
             self._loop.call_soon(self._flush)
 
-    def _flush(self) -> None:
+    def _flush(self, turn: int = 0, seen_seq: int = -1) -> None:
+        # A sync costs as much as several calls. While receipts keep coming, those of the next turns share it.
+        if self._waiters and self.seq != seen_seq and turn < GATHER_TURNS:
+            self._loop.call_soon(self._flush, turn + 1, self.seq)
+            return
         self._flush_due = False
         self._write()
         if self._busy or self._stopped:
@@ -168,6 +180,8 @@ class Writer:
         return self.available and 0 < self._segment.synced < SEGMENT_BYTES
 
     def _write(self) -> None:
+        if self._drafts:
+            self._seal()
         if self._written < len(self._lines) and self._writable():
             try:
                 # From here a line survives the death of the process, though not yet of the machine.
@@ -220,6 +234,7 @@ class Writer:
         self.syncs += 1
         lines = self._lines[:count]
         del self._lines[:count]
+        self.synced_seq += count
         self._written = max(self._written - count, 0)
         segment, synced_seq = self._segment, self.synced_seq
         segment.synced = offset

@@ -3,11 +3,13 @@ import json
 
 import pytest
 import rfc8785
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sidecar.receipts.format import MAX_LINE_BYTES, canonical, digest, seal, timestamp
+from sidecar.receipts.format import MAX_LINE_BYTES, canonical, digest, draft, seal, seal_draft, timestamp
+from sidecar.receipts.signer import fast_signer
 from sidecar.receipts.verifier import verify_path
 from tests.receipts.chains import KEY, VECTOR, lines
 
@@ -44,6 +46,13 @@ def test_a_float_is_refused_wherever_it_stands(number):
     for value in (number, [number], [number, 1], [1, number], {"a": number, "b": 1}):
         with pytest.raises(ValueError, match="float"):
             canonical({"value": value})
+
+
+@settings(derandomize=True, deadline=None, max_examples=100, database=None)
+@given(st.binary(min_size=32, max_size=32), st.text(), st.sampled_from([None, "0a" * 32]))
+def test_a_draft_is_sealed_into_the_very_line_that_openssl_signs(seed, text, prev):
+    key, payload = Ed25519PrivateKey.from_private_bytes(seed), {"a": f"\0{text}", "z": text}
+    assert seal_draft(draft(dict(payload)), prev, fast_signer(key)) == seal(payload | {"prev": prev}, key)
 
 
 def test_a_line_that_the_verifier_would_not_read_is_never_made():

@@ -18,7 +18,7 @@ from aiohttp.tcp_helpers import tcp_keepalive
 
 from sidecar.policy.reasons import Reason
 from sidecar.proxy.errors import Refusal, UpstreamFault, too_large
-from sidecar.proxy.http.wire import BUFFER_BYTES, MAX_HEADER_BYTES, MAX_HEADERS, PARSER_OPTIONS, Wire
+from sidecar.proxy.http.wire import BUFFER_BYTES, MAX_HEADER_BYTES, MAX_HEADERS, PARSER_OPTIONS, Wire, rest_of
 from sidecar.proxy.logs import logger
 from sidecar.proxy.messages import Reply, Request, Stream, encode_head
 from sidecar.proxy.replies import mcp_refusal
@@ -199,7 +199,7 @@ class _Connection(Wire):
         path, mark, query = (target if target[0] == "/" else message.url.raw_path_qs).partition("?")
         fields = {name.lower(): value for name, value in headers}
         request = Request(message.method, path, mark + query, headers, fields, b"")
-        request.body = payload.read_nowait() if payload.is_eof() else partial(self._read, fields, payload)
+        request.body = rest_of(payload) if payload.is_eof() else partial(self._read, fields, payload)
         reply = await self._listener.handle(request)
 
         modern = message.version == HttpVersion11

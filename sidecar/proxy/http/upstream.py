@@ -21,7 +21,7 @@ from yarl import URL
 from sidecar.policy.reasons import Reason
 from sidecar.proxy.errors import UpstreamFault, timed_out
 from sidecar.proxy.http.outbound import Egress
-from sidecar.proxy.http.wire import BUFFER_BYTES, PARSER_OPTIONS, Wire
+from sidecar.proxy.http.wire import BUFFER_BYTES, PARSER_OPTIONS, Wire, rest_of
 from sidecar.proxy.messages import HOP_BY_HOP, Outgoing, Reply, encode_head, passing, raw
 
 _CONNECT_S = 5
@@ -82,7 +82,7 @@ class HttpUpstream:
         try:
             message, payload = await connection.ask(self._name, outgoing, head + body)
             fields = {name.lower(): value for name, value in message.raw_headers}
-            if b" " in b"".join(fields):  # The parser lets `Content-Length :` by, and a client might believe it.
+            if b"".join(fields).count(b" "):  # The parser lets `Content-Length :` by, and a client might believe it.
                 raise UpstreamFault(Reason.UPSTREAM_CUT, f"Server `{self._name}` sent a space in a header's name.")
             stated = fields.get(b"content-length", b"")
             length = int(stated) if stated.isdigit() and not message.chunked else None
@@ -96,7 +96,7 @@ class HttpUpstream:
         headers = passing(message.raw_headers, fields, HOP_BY_HOP)
         if not payload.is_eof():
             return Reply(message.code, headers, fields, _Body(connection, payload, early), length, raw(message.reason))
-        reply = Reply(message.code, headers, fields, early + payload.read_nowait(), length, raw(message.reason))
+        reply = Reply(message.code, headers, fields, early + rest_of(payload), length, raw(message.reason))
         connection.release()
         return reply
 
@@ -248,7 +248,7 @@ class _Body:
             return await self._payload.readany()
         except UpstreamFault:
             # The reader raises ahead of the bytes that came before the cut, and they may hold the answer.
-            if rest := self._payload._read_nowait(-1):
+            if rest := rest_of(self._payload):
                 return rest
             raise
 

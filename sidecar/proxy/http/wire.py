@@ -7,6 +7,7 @@ internals, which is why its minor version is fixed.
 
 from typing import Any
 
+from aiohttp import EMPTY_PAYLOAD, StreamReader
 from aiohttp.base_protocol import BaseProtocol
 
 MAX_HEADER_BYTES = 64 * 1024
@@ -20,6 +21,15 @@ PARSER_OPTIONS: dict[str, Any] = {
     "max_field_size": MAX_HEADER_BYTES,
     "max_headers": MAX_HEADERS,
 }
+
+
+def rest_of(body: StreamReader) -> bytes:
+    """What is unread of a body to which nothing more will come, so that flow control has no part in it."""
+    if body is EMPTY_PAYLOAD:
+        return b""
+    rest = b"".join(body._buffer)
+    body._buffer.clear()
+    return rest
 
 
 class Wire(BaseProtocol):
