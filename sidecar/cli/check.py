@@ -18,10 +18,9 @@ from sidecar.policy.document import Judge
 from sidecar.policy.reasons import Reason
 from sidecar.protocol.text import counted
 from sidecar.proxy.client.probe import list_tools
-from sidecar.proxy.config import Config
+from sidecar.proxy.config import Config, judging_for
 from sidecar.proxy.errors import Refusal, StartError
 from sidecar.proxy.gate.drift import Unread
-from sidecar.proxy.gate.judging import judging_for
 from sidecar.proxy.http.outbound import Egress
 from sidecar.proxy.link.api import Api, CollectorError
 from sidecar.proxy.link.follower import merged

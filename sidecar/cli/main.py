@@ -1,5 +1,6 @@
 """The `sidecar` command. A subcommand's module is imported only when it runs, so that help and start-up are quick."""
 
+import os
 from importlib import import_module
 from typing import Any
 
@@ -33,11 +34,24 @@ COMMANDS = {
 }
 
 
+def _import_aiohttp_without_authorities() -> None:
+    """Its import loads the system's authorities twice, at 30 ms and 3 MB. The proxy always brings its own `Egress`."""
+    given = os.environ.get("SSL_CERT_FILE")
+    os.environ["SSL_CERT_FILE"] = os.devnull
+    import_module("aiohttp")
+    if given is None:
+        del os.environ["SSL_CERT_FILE"]
+    else:
+        os.environ["SSL_CERT_FILE"] = given
+
+
 class LazyGroup(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name in ("run", "stdio"):
+            _import_aiohttp_without_authorities()
         return import_module(f"sidecar.cli.{cmd_name}").command if cmd_name in COMMANDS else None
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

@@ -4,20 +4,34 @@ import asyncio
 from contextlib import suppress
 from functools import partial
 from time import time
+from typing import TYPE_CHECKING
 
 from sidecar.identity.claims import TokenRefused
 from sidecar.policy.decide import Policy
+from sidecar.policy.document import Judge
 from sidecar.proxy.auth import Auth
 from sidecar.proxy.gate.catalog import Catalog, catalogs_for
 from sidecar.proxy.gate.drift import Drift
-from sidecar.proxy.gate.judging import Judging, judging_for
 from sidecar.proxy.http.fetch import fetch
 from sidecar.proxy.http.outbound import Egress
+from sidecar.proxy.http.upstream import Pool
 from sidecar.proxy.logs import spawn
 from sidecar.proxy.origins import Origins
 from sidecar.proxy.routes import Router
 from sidecar.proxy.upstreams import Upstreams
 from sidecar.settings.model import Loaded
+
+if TYPE_CHECKING:
+    from sidecar.proxy.gate.judging import Judging
+
+
+def judging_for(loaded: Loaded, pool: Pool, before: "Judging | None") -> "Judging | None":
+    """None if no policy needs a judge. A reload that leaves the judge alone keeps its queue, and so its bounds."""
+    if not any(isinstance(policy, Judge) for policy in loaded.settings.policies):
+        return None
+    from sidecar.proxy.gate.judging import Judging
+
+    return before if before and before.serves(loaded) else Judging(loaded, pool)
 
 
 class Config:

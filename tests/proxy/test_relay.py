@@ -217,6 +217,11 @@ def test_tls_on_both_sides(run_sidecar, secure_server, authority, tmp_path):
     assert send(sidecar.url, call(), tls=trust).json == result()
 
 
+def test_the_systems_authorities_are_trusted(run_sidecar, secure_server, tmp_path, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+    assert send(run_sidecar(settings_for(secure_server.url)).url, call()).json == result()
+
+
 def test_corporate_proxy_is_used_but_never_for_loopback(run_sidecar, server, secure_server, monkeypatch):
     def pump(source, sink):
         while data := source.recv(65536):

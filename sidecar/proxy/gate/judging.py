@@ -52,11 +52,14 @@ def system_one(post: Post, url: str, model: str, key: str | None) -> Model:
 class Judging:
     def __init__(self, loaded: Loaded, pool: Pool) -> None:
         self.settings = judge = loaded.settings.judge
-        self.inputs = _inputs(loaded)
+        self._inputs = _inputs(loaded)
         key = loaded.secrets[judge.api_key] if judge.api_key else None
         model = system_one(post_for(judge, loaded.settings.outbound, pool), judge.url, judge.model, key)
         self.gate = Gate(model, judge.max_concurrent, judge.max_per_caller)
         self._last_fault: Reason | None = None
+
+    def serves(self, loaded: Loaded) -> bool:
+        return self._inputs == _inputs(loaded)
 
     async def findings(
         self,
@@ -90,13 +93,6 @@ class Judging:
 
         said = await asyncio.gather(*map(ask, policies))
         return [finding(p.name, s, settings.threshold, settings.model) for p, s in zip(policies, said, strict=True)]
-
-
-def judging_for(loaded: Loaded, pool: Pool, before: Judging | None) -> Judging | None:
-    """None if no policy needs a judge. A reload that leaves the judge alone keeps its queue, and so its bounds."""
-    if not any(isinstance(policy, Judge) for policy in loaded.settings.policies):
-        return None
-    return before if before and before.inputs == _inputs(loaded) else Judging(loaded, pool)
 
 
 def _inputs(loaded: Loaded) -> object:

@@ -29,6 +29,10 @@ class Egress:
             context.load_verify_locations(self._outbound.ca_file)
         return context
 
+    def tls_for(self, url: URL) -> ssl.SSLContext | bool:
+        """What aiohttp takes as `ssl`. The authorities are loaded only where the URL or its proxy needs them."""
+        return self.tls if "https" in (url.scheme, (self.proxy_for(url) or url).scheme) else True
+
     def proxy_for(self, url: URL) -> URL | None:
         variables = urllib.request.getproxies_environment()
         proxy = variables.get(url.scheme) if self._outbound.proxy is None else self._outbound.proxy

@@ -58,10 +58,9 @@ class HttpUpstream:
     def __init__(self, name: str, url: URL, egress: Egress, pool: Pool) -> None:
         self._name, self._pool = name, pool
         proxy = egress.proxy_for(url)
-        secure = url.scheme == "https" or (proxy is not None and proxy.scheme == "https")
         # Never sent: it only tells the connector where to connect.
         self._route = aiohttp.ClientRequest(
-            "GET", url.origin(), loop=asyncio.get_running_loop(), proxy=proxy, ssl=egress.tls if secure else True
+            "GET", url.origin(), loop=asyncio.get_running_loop(), proxy=proxy, ssl=egress.tls_for(url)
         )
         self._idle = pool.idle.setdefault(self._route.connection_key, _Idle())
         self._fixed = raw(f" HTTP/1.1\r\nHost: {url.host_port_subcomponent}")

@@ -39,7 +39,7 @@ class Api:
         self.tenant, self.token = tenant, token
         self._url = URL(url.rstrip("/"))
         self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0, ssl=egress.tls if self._url.scheme == "https" else True),
+            connector=aiohttp.TCPConnector(limit=0, ssl=egress.tls_for(self._url)),
             proxy=egress.proxy_for(self._url),
             cookie_jar=aiohttp.DummyCookieJar(),
             timeout=aiohttp.ClientTimeout(connect=_CONNECT_S, sock_read=_SILENCE_S),
