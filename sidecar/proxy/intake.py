@@ -44,7 +44,7 @@ async def lightened(exchange: Exchange, route: Route | None, body: bytes) -> byt
     try:
         while True:
             next(steps)
-            await asyncio.sleep(0)
+            await asyncio.sleep(0.001)  # A small call takes many turns of the loop, and can have them all now.
     except StopIteration as done:
         exchange.partial = True
         return bytes(done.value)
