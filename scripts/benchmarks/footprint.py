@@ -24,6 +24,7 @@ STREAMS, SESSIONS, TOOLS = 5000, 100_000, 2000
 ROW = {"id": 12345, "name": "A row of a table", "tags": ["one", "two"], "price": 9.5, "done": False}
 SCHEMA = {"type": "object", "properties": {f"p{n}": {"type": "string", "description": "x" * 60} for n in range(8)}}
 LISTING = orjson.dumps(result(tools=[{"name": f"tool{n}", "inputSchema": SCHEMA} for n in range(TOOLS)]))
+RULE = {"name": "no-main", "type": "rule", "when": 'has(args.branch) && args.branch == "main"', "effect": "deny"}
 SSE = {"Content-Type": "text/event-stream"}
 session_ids = count()
 
@@ -76,9 +77,10 @@ class Rig:
 
 
 @asynccontextmanager
-async def rig(url: str) -> AsyncIterator[Rig]:
+async def rig(url: str, *policies: dict[str, Any]) -> AsyncIterator[Rig]:
     with TemporaryDirectory(dir=CACHE) as folder:
         settings = settings_for(servers={"main": {"url": url, "filter_tools": True}})
+        settings["policies"] += policies
         sidecar = Sidecar(Path(folder), settings).start()
         headers = HEADERS | {"Content-Type": "application/json", "Accept": "text/event-stream"}
         try:
@@ -104,14 +106,16 @@ async def figures(url: str) -> AsyncIterator[tuple[str, str]]:
         for stream in streams:
             stream.close()
 
+    table = call(rows=[ROW] * (2**23 // len(orjson.dumps(ROW))))
     bodies = {
         "8 MiB of arguments, one string": call(text="x" * 2**23),
-        "8 MiB of arguments, rows of a table": call(rows=[ROW] * (2**23 // len(orjson.dumps(ROW)))),
+        "8 MiB of arguments, rows of a table": table,
+        "The same rows, under a rule": table,
         "A result of 256 MB": call("huge"),
         f"A filtered list of {TOOLS:,} tools": rpc("tools/list"),
     }
     for title, message in bodies.items():
-        async with rig(url) as one:
+        async with rig(url, *[RULE] * ("rule" in title)) as one:
             await one.post(orjson.dumps(call()))
             body = orjson.dumps(message)
             yield title, await one.beside_small_calls(lambda one=one, body=body: one.post(body))

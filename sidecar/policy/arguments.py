@@ -20,7 +20,7 @@ class AmbiguousKeys(ConditionError):
     """A server that ignores case would read another argument than the condition does."""
 
 
-def check_argument_keys(arguments: Mapping[str, Any]) -> None:
+def check_argument_keys(arguments: Mapping[str, Any] | list[Any]) -> None:
     """Refuse two keys of one object that fold alike, at any depth. Call it once where any rule covers a call."""
     pending: list[Any] = [arguments]
     checked: set[tuple[str, ...]] = set()

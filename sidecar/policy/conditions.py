@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from sidecar.policy import comparisons, locations
 from sidecar.policy.arguments import ConditionError, Excerpt
-from sidecar.policy.syntax import Syntax
+from sidecar.policy.syntax import Reads, Syntax
 from sidecar.protocol.text import printable
 
 MAX_SOURCE_CHARS = 8192
@@ -79,6 +79,9 @@ class Condition:
         ]
         self.uses = frozenset(variable for _, variable, _ in self._reads)
         """The names of the fields of `Inputs` that it needs."""
+        args = self._syntax.variables.get("args", Reads())
+        self.arguments = None if args.whole else frozenset(args.fields)
+        """The arguments whose values it can see, or None for all."""
 
     def holds(self, inputs: Inputs) -> bool:
         """Raises ConditionError if there is no answer. `check_argument_keys` must have passed."""

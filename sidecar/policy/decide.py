@@ -64,6 +64,9 @@ class Policy:
         self.canonical = msgspec.json.encode(self.document, order="sorted")
         self.digest = hashlib.sha256(self.canonical).hexdigest()
         self.conditions = {rule.name: Condition(rule.when) for rule in _of(Rule, document.policies)}
+        read = [found for condition in self.conditions.values() if (found := condition.arguments) is not None]
+        self.arguments_read = frozenset[str]().union(*read) if len(read) == len(self.conditions) else None
+        """The arguments whose values some rule can see, or None for all."""
         # Agents, patterns and the policies that name callers outright are indexed, so that size costs a call nothing.
         self._allowed = {p.name: ToolIndex(p.allowed_tools) for p in _of(ToolAllowlist, document.policies)}
         self._by_token: dict[tuple[str | None, str | None], list[str]] = {}

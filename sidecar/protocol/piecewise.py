@@ -4,7 +4,8 @@ msgspec splits the JSON without building it, and each piece gets the strict pars
 doubt raises ValueError, and is left to one strict parse of the whole body, which decides and names the fault.
 """
 
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from typing import Any
 
 import msgspec
 from msgspec import Raw
@@ -19,13 +20,20 @@ _object = msgspec.json.Decoder(dict[str, Raw]).decode
 _array = msgspec.json.Decoder(list[Raw]).decode
 
 
-def without_arguments(body: bytes) -> Generator[None, None, bytes]:
-    """Yield between pieces. Return the message with null for the value of each argument. Raises ValueError."""
+Inspect = Callable[[Any], None]
+
+
+def without_arguments(body: bytes, kept: Collection[str], inspect: Inspect) -> Generator[None, None, bytes]:
+    """Yield between pieces. Return the message with null for each argument that is not `kept`. Raises ValueError.
+
+    `inspect` is shown every object within the arguments: in a piece, or if it is too large for one, as its keys.
+    """
     message = yield from _members(Raw(body))
     params = yield from _members(message.get("params", Raw()))
     arguments = yield from _members(params.get("arguments", Raw()))
-    yield from _check(arguments.values(), 3)
-    return msgspec.json.encode({**message, "params": {**params, "arguments": dict.fromkeys(arguments)}})
+    yield from _check(arguments.values(), 3, inspect)
+    light = {name: value if name in kept else None for name, value in arguments.items()}
+    return msgspec.json.encode({**message, "params": {**params, "arguments": light}})
 
 
 def _members(data: Raw) -> Generator[None, None, dict[str, Raw]]:
@@ -40,25 +48,31 @@ def _members(data: Raw) -> Generator[None, None, dict[str, Raw]]:
     return members
 
 
-def _check(values: Iterable[Raw], depth: int) -> Iterator[None]:
+def _check(values: Iterable[Raw], depth: int, inspect: Inspect) -> Iterator[None]:
     piece: list[Raw] = []
     size = 0
     for value in values:
         if len(value) > PIECE_BYTES and depth < _MAX_DEPTH and (first := memoryview(value)[0]) in b"[{":
-            inner = _array(value) if first == ord("[") else (yield from _members(value)).values()
+            if first == ord("["):
+                inner: Iterable[Raw] = _array(value)
+            else:
+                members = yield from _members(value)
+                inspect(dict.fromkeys(members))
+                inner = members.values()
             yield
-            yield from _check(inner, depth + 1)
+            yield from _check(inner, depth + 1, inspect)
             continue
         piece.append(value)
         if (size := size + len(value)) > PIECE_BYTES:
-            _parse(piece, depth)
+            inspect(_parse(piece, depth))
             piece, size = [], 0
             yield
-    _parse(piece, depth)
+    inspect(_parse(piece, depth))
 
 
-def _parse(values: list[Raw], depth: int) -> None:
+def _parse(values: list[Raw], depth: int) -> Any:
     """As deep as they stand in the message, for the limit on nesting."""
-    parse_json(piece := b"[" * depth + b",".join(values) + b"]" * depth, None)
+    parsed = parse_json(piece := b"[" * depth + b",".join(values) + b"]" * depth, None)
     if overflows(piece):
         raise ValueError("A number is too large.")
+    return parsed

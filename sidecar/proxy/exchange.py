@@ -45,7 +45,7 @@ class Exchange(Struct):
     receipt: str | None = None
     scope: Scope = Scope("", ANONYMOUS, b"")
     partial: bool = False
-    """The message lacks the values of its arguments, which are parsed only if something asks for them."""
+    """The message lacks the values that no rule names, which are parsed only if something asks for them."""
     _arguments_digest: bytes | None = None
 
     @property
@@ -61,6 +61,13 @@ class Exchange(Struct):
             self.message, self.partial = parse_message(self.request.body, None), False
         found: dict[str, Any] | None = self.message.params.get("arguments")
         return {} if found is None and self.via == "proxy" else found
+
+    @property
+    def arguments_for_rules(self) -> dict[str, Any] | None:
+        if self.partial and self.config.policy.arguments_read is not None:
+            found: dict[str, Any] = self.message.params["arguments"]
+            return found
+        return self.arguments
 
     @property
     def is_standing(self) -> bool:

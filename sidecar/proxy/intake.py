@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 
+from sidecar.policy.arguments import check_argument_keys
 from sidecar.policy.reasons import Reason
 from sidecar.protocol.mirrors import Mismatch, check_mirrors, mirrors_arguments, trace_parent
 from sidecar.protocol.models import GOVERNED, LISTING, parse_model
@@ -37,10 +38,12 @@ async def read_body(request: Request, limit: int) -> bytes:
 
 
 async def lightened(exchange: Exchange, route: Route | None, body: bytes) -> bytes:
-    """A large call to a server without the values of its arguments, which are checked while other requests go on."""
+    """A large call to a server without the values that no rule reads. They are checked while other requests go on."""
     if route is None or route.is_model or not route.is_endpoint or mirrors_arguments(exchange.request.fields):
         return body
-    steps = without_arguments(body)
+    policy = exchange.config.policy
+    inspect = check_argument_keys if policy.conditions else lambda _: None
+    steps = without_arguments(body, policy.arguments_read or (), inspect)
     try:
         while True:
             next(steps)

@@ -1,6 +1,7 @@
 import json
 import random
 
+from sidecar.policy.arguments import check_argument_keys
 from sidecar.protocol import piecewise
 from sidecar.protocol.strict import Ambiguous, parse_message
 
@@ -12,6 +13,7 @@ EDITS = [
     b",",
     b"a",
     b"b",
+    b'"A":1,',
     b"\xff",
     b"\\ud800",
     b"\\u002c",
@@ -32,7 +34,7 @@ def tool_in(body):
 
 
 def lightened(body):
-    steps = piecewise.without_arguments(body)
+    steps = piecewise.without_arguments(body, ["b"], check_argument_keys)
     try:
         while True:
             next(steps)
@@ -53,6 +55,10 @@ def test_pieces_accept_nothing_that_the_whole_would_refuse(monkeypatch):
         if light := lightened(bytes(body)):
             accepted += 1
             assert tool_in(light) == tool_in(bytes(body)), body
+        if light and tool_in(light) != "refused":
+            whole, part = (json.loads(text)["params"]["arguments"] for text in (body, light))
+            assert part == {name: value if name == "b" else None for name, value in whole.items()}
+            check_argument_keys(list(whole.values()))
     assert accepted > 1000
 
 

@@ -21,6 +21,8 @@ def test_rule_denies_on_arguments_and_fails_closed(run_sidecar, server):
         reply = send(sidecar.url, call("push", **arguments))
         assert (reply.reason_code, "`p0`" in reply.json["error"]["message"]) == ("RULE_FAILED", True)
     assert send(sidecar.url, call("push", rows=[[1]] * 200_000, branch="main")).reason_code == "RULE_DENIED"
+    twins = [{"a": 1}] * 50_000 + [{"a": 1, "A": 2}]
+    assert send(sidecar.url, call("push", rows=twins, branch="dev")).reason_code == "RULE_FAILED"
     assert (server.seen, "secret-" in str(sidecar.receipts())) == ([], False)
     assert send(sidecar.url, call("push", branch="dev")).json == send(sidecar.url, call(a=1, A=2)).json == result()
     question = {"server": "main", "tool": "push"}
@@ -28,6 +30,14 @@ def test_rule_denies_on_arguments_and_fails_closed(run_sidecar, server):
     assert send(f"{sidecar.base}/mcp/tool-call", question | {"arguments": {"branch": "dev"}}).status == 200
     server.script = lambda seen: response(result(tools=[{"name": "push"}]))
     assert send(sidecar.url, rpc("tools/list")).json["result"]["tools"] == [{"name": "push"}]
+
+
+def test_rules_see_the_same_of_a_large_call(run_sidecar, server):
+    sidecar, padding = run_sidecar(restricted(server, "rule", NO_MAIN)), "x" * 300_000
+    assert send(sidecar.url, call("push", text=padding, branch="dev")).json == result()
+    for when in ('args.text.endsWith("!")', 'args.exists(name, args[name].endsWith("!"))'):
+        sidecar.reload(restricted(server, "rule", NO_MAIN, {"when": when, "effect": "deny"}))
+        assert [send(sidecar.url, call(text=padding + end)).reason_code for end in "!."] == ["RULE_DENIED", None]
 
 
 def test_history_is_per_caller_and_no_header_clears_it(run_sidecar, server):

@@ -137,7 +137,7 @@ class Governor:
         if not plan.restrictions:
             return plan.so_far, session
         context = Context(
-            exchange.arguments if plan.of(Rule) else None,
+            exchange.arguments_for_rules if plan.of(Rule) else None,
             exchange.identity.claims if exchange.identity else {},
             None if session.tools is None else tuple(session.tools),
             lambda limit: 0 if limit.name in progress.counted else usage.wait_s(limit, facts, agent, now),
