@@ -10,6 +10,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import orjson
 from msgspec import Struct
 from msgspec.structs import replace
 from yaml import CBaseLoader, MarkedYAMLError, events
@@ -27,6 +28,8 @@ _STRAY_CHARACTERS = (
     (r"[^\n#]*\t", "this line holds a tab, which YAML does not allow here. Use spaces."),
     ("```", "this line is a Markdown fence. Remove it."),
 )
+# What JSON allows and libyaml refuses or changes. `\\` is there so that its second half starts no escape.
+_JSON_ONLY = re.compile(r"\\\\|\\u[dD][89abAB]..\\u....|[\x7f-\x9f\u2028\u2029\ufffe\uffff]")
 
 
 class Node(Struct, frozen=True):
@@ -47,6 +50,7 @@ class Node(Struct, frozen=True):
 
 
 def parse(text: str) -> Node:
+    text = _json_as_yaml(text)
     try:
         documents = [node for node in _Composer(text).documents() if not node.null]
     except ReaderError as error:
@@ -61,6 +65,20 @@ def parse(text: str) -> Node:
     if len(documents) > 1:
         raise Fault(documents[1].line, "a second YAML document starts here. Remove the `---` above it.")
     return documents[0]
+
+
+def _json_as_yaml(text: str) -> str:
+    """JSON as libyaml needs it, on the same lines: an emoji is one escape there, not two. Other text stays."""
+    try:
+        orjson.loads(text)
+    except orjson.JSONDecodeError:
+        return text
+
+    def escape(found: re.Match[str]) -> str:
+        character = orjson.loads(f'"{found[0]}"')
+        return rf"\U{ord(character):08x}"
+
+    return _JSON_ONLY.sub(escape, text).replace("\t", " ")
 
 
 def _syntax_fault(error: MarkedYAMLError, text: str) -> Fault:
@@ -78,6 +96,12 @@ def _syntax_fault(error: MarkedYAMLError, text: str) -> Fault:
                 return Fault(place.line + 1, cause)
     if "flow node" in context and text[mark.index : mark.index + 1] == ":":
         return Fault(mark.line + 1, 'between brackets, put quotes round a value that starts with `:`, as in `"::1"`.')
+    if "unexpected ':'" in f"{error.problem}":
+        return Fault(mark.line + 1, "between brackets, put a space after a name's `:`, or quotes round the value.")
+    if "anchor" in context:
+        return Fault(mark.line + 1, "YAML reads `&` as an anchor, whose name holds only letters, digits and `_-`.")
+    if "Unicode character" in f"{error.problem}":
+        return Fault(mark.line + 1, "this escape is not a whole character. Write the character itself.")
     if "escape" in f"{error.problem}":
         return Fault(mark.line + 1, "a backslash in double quotes starts an escape. Use single quotes.")
     if error.context_mark and "block" not in context:

@@ -10,7 +10,8 @@ from sidecar.settings.load import SettingsError, load
 PUBLIC, SECRET = "http://gw.example.com", {"env": "A"}
 PRIVATE_HOSTS = """127.0.0.1 [::1] LOCALHOST 10.0.0.7 172.16.0.1 192.168.1.1 100.64.0.1 [fd00::1] collector my_db
     orders.shop.svc orders.shop.svc.cluster.local. host.docker.internal"""
-OTHER_HOSTS = "gw.example.com orders.shop localhost.example.com a.svc.example.com a.nolocal 1.2.3.4 16909060 [2600::1]"
+OTHER_HOSTS = """gw.example.com orders.shop localhost.example.com a.svc.example.com a.nolocal 1.2.3.4 16909060 [2600::1]
+    0x01020304 example\u3002com"""
 
 
 def test_hosts_are_judged_as_written():

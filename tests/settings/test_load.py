@@ -1,3 +1,4 @@
+import json
 import random
 from datetime import UTC, datetime
 from pathlib import Path
@@ -71,6 +72,13 @@ def test_harmless_differences_give_the_same_settings(read, text):
     assert read(text).settings == read(VALID).settings
 
 
+@pytest.mark.parametrize("style", [{}, {"ensure_ascii": False}, {"indent": "\t"}, {"separators": (",", ":")}])
+def test_json_is_read_as_json_reads_it(read, style):
+    words = ["😀", "\\😀", r"\ud83d\ude00", "a \u2028 b", "é/"]
+    text = json.dumps({"servers": {"main": {"command": words}}}, **style)
+    assert read(f"\t{text}\n\t\n").settings.servers["main"].command == tuple(words)
+
+
 def test_words_and_digits_are_read_as_the_setting_needs(read):
     settings = read(f"mode: off\ntenant: 007\ndrain_s: 1.5\nagents:\nkeys:\n  no: {{sha256: {'1' * 64}}}").settings
     assert (settings.mode, settings.tenant, settings.drain_s, settings.agents) == ("off", "007", 1.5, {})
@@ -117,6 +125,10 @@ MISTAKES = [
     ("# ééééééééé\n\x1b\n\n\n", "2: this line holds a control character"),
     ("# ééééééééé\nallowed_hosts: [a, ::1]", "2: between brackets, put quotes"),
     ('state_dir: "a\\0"', "1: state_dir: this holds a control character"),
+    ('mode: off\ntenant: "\\ud83d\\ude00"', "2: this escape is not a whole character"),
+    ("mode: off\noutbound: {no_proxy:[a]}", "2: between brackets, put a space after"),
+    ("mode: off\ntenant: &a.b c", "2: YAML reads `&` as an anchor"),
+    ('{"tenant": "\\ud83d\\ude00",\n"tenant": "a"}', "2: this key is a duplicate"),
     ('state_dir: "C:\\data"', "1: a backslash in double quotes"),
     ("tenant: !env TENANT", "1: YAML reads `!` as a tag"),
     ("tenant: {{ tenant }}", "1: a name must be plain text"),
