@@ -17,7 +17,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from sidecar import __version__
 from sidecar.policy.facts import Decision
-from sidecar.protocol.outcome import Observation, Outcome
+from sidecar.protocol.outcome import Observation, Outcome, Tokens
 from sidecar.proxy.ledger import Call
 from sidecar.proxy.messages import text
 from sidecar.proxy.replies import AWAITING_APPROVAL, DENIED
@@ -78,12 +78,13 @@ def _attributes(call: Call, decision: Decision, seen: Observation | None) -> dic
         "sidecar.receipt": call.receipt,
     }
     if exchange.is_model:
+        used = (seen and seen.tokens) or Tokens()
         attributes |= {
             "gen_ai.operation.name": "embeddings" if exchange.request.path.endswith("/embeddings") else "chat",
             "gen_ai.provider.name": exchange.server,
             "gen_ai.request.model": exchange.tool,
-            "gen_ai.usage.input_tokens": seen and seen.tokens and seen.tokens.input,
-            "gen_ai.usage.output_tokens": seen and seen.tokens and seen.tokens.output,
+            "gen_ai.usage.input_tokens": _input_tokens(used),
+            "gen_ai.usage.output_tokens": used.output,
         }
     else:
         version = text(exchange.request.fields.get(b"mcp-protocol-version", b""))
@@ -96,6 +97,13 @@ def _attributes(call: Call, decision: Decision, seen: Observation | None) -> dic
             "rpc.response.status_code": code and str(code),
         }
     return {name: value for name, value in attributes.items() if value is not None}
+
+
+def _input_tokens(used: Tokens) -> int | None:
+    """The conventions count the cache's reads and writes as input, which Anthropic's own figure does not."""
+    if used.input is None or used.input_includes_cached:
+        return used.input
+    return used.input + (used.cached or 0) + (used.cache_write or 0)
 
 
 def _address(call: Call) -> dict[str, Any]:

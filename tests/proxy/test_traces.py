@@ -21,18 +21,28 @@ def test_spans_follow_the_mcp_conventions(run_sidecar, server, monkeypatch):
     receiver.script = lambda seen: response()
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url.removesuffix("/mcp"))
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_COMPRESSION", "gzip")
-    sidecar = run_sidecar(settings_for(server.url, ["echo"], providers={"llm": {"url": server.url}}))
+    settings = settings_for(server.url, ["echo"], providers={"llm": {"url": server.url}})
+    settings["policies"].append({"name": "models", "type": "model_allowlist", "allowed_models": ["small"]})
+    sidecar = run_sidecar(settings)
     server.script = lambda seen: response(result(isError=True))
     request = rpc("tools/call", name="echo", arguments={"a": "secret-argument"}, _meta={"traceparent": CONTEXT})
     send(sidecar.url, request)
     send(sidecar.url, call("delete"))
     send(f"{sidecar.base}/models/llm/responses", {"model": "big"})
+    for usage in (
+        {"input_tokens": 1, "cache_read_input_tokens": 20, "cache_creation_input_tokens": 300},
+        {"prompt_tokens": 321, "prompt_tokens_details": {"cached_tokens": 20}},
+    ):
+        server.script = lambda seen, usage=usage: response({"usage": usage})
+        send(f"{sidecar.base}/models/llm/messages", {"model": "small"})
     sidecar.stop()
     receiver.stop()
     exported = b"".join(gzip.decompress(seen.body) for seen in receiver.seen)
     batches = ExportTraceServiceRequest.FromString(exported).resource_spans
     spans = [span for batch in batches for scope in batch.scope_spans for span in scope.spans]
-    client, served, denied, asked = spans
+    counted = [pair.value.int_value for span in spans for pair in span.attributes if pair.key.endswith("input_tokens")]
+    assert counted == [321] * 4
+    client, served, denied, asked = spans = spans[:4]
     assert [(span.name, span.kind) for span in (served, client, denied)] == [
         ("tools/call echo", served.SPAN_KIND_SERVER),
         ("tools/call echo", served.SPAN_KIND_CLIENT),
