@@ -1,4 +1,4 @@
-"""Outside servers on loopback, for the tests and the benchmark."""
+"""Outside servers on loopback, for the tests and the scripts."""
 
 import socket
 import subprocess

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass
 
 REVISION = "2026-07-28"
+STATELESS = {"io.modelcontextprotocol/protocolVersion": REVISION, "io.modelcontextprotocol/clientCapabilities": {}}
 
 
 @dataclass(frozen=True)
@@ -27,12 +28,10 @@ class Workload:
         }
 
     def body(self) -> str:
-        meta = {"io.modelcontextprotocol/protocolVersion": REVISION, "io.modelcontextprotocol/clientCapabilities": {}}
         wishes = {"padding_bytes": self.padding_bytes, "streamed": self.streamed}
         arguments = {"text": "call-@ID@-text"} | {name: wish for name, wish in wishes.items() if wish}
-        params = {"name": self.name, "arguments": arguments, "_meta": meta}
-        message = {"jsonrpc": "2.0", "id": "@ID@", "method": self.method, "params": params}
-        return json.dumps(message, separators=(",", ":")).replace('"@ID@"', "@ID@")
+        params = {"name": self.name, "arguments": arguments, "_meta": STATELESS}
+        return _template({"jsonrpc": "2.0", "id": "@ID@", "method": self.method, "params": params})
 
 
 class ModelStream(Workload):
@@ -43,7 +42,11 @@ class ModelStream(Workload):
 
     def body(self) -> str:
         asked = {"model": self.name, "id": "@ID@", "stream": True, "messages": [{"content": "call-@ID@-text"}]}
-        return json.dumps(asked, separators=(",", ":")).replace('"@ID@"', "@ID@")
+        return _template(asked)
+
+
+def _template(message: object) -> str:
+    return json.dumps(message, separators=(",", ":")).replace('"@ID@"', "@ID@")
 
 
 MODEL_STREAM = ModelStream("chat", padding_bytes=250_000)

@@ -14,16 +14,13 @@ from pathlib import Path
 
 import aiohttp
 
+from scripts.benchmarks.workloads import STATELESS, TOOL_CALL
 from scripts.processes import free_port, serving
 from tests.harness import COMMAND, HEADERS, OTHER_HEADERS, Sidecar, settings_for
 from tests.wire import rpc
 
 WITNESS = [sys.executable, str(Path(__file__).with_name("witness.py"))]
 ACCEPT = {"Accept": "application/json, text/event-stream"}
-STATELESS = {
-    "io.modelcontextprotocol/protocolVersion": "2026-07-28",
-    "io.modelcontextprotocol/clientCapabilities": {},
-}
 
 
 @contextmanager
@@ -101,8 +98,7 @@ class Traffic:
         await self.call("forbidden", headers)
 
     async def piped(self, headers):
-        mirrors = {"MCP-Protocol-Version": "2026-07-28", "Mcp-Method": "tools/call", "Mcp-Name": "echo"}
-        await self.call("echo", headers | mirrors, "child")
+        await self.call(TOOL_CALL.name, headers | TOOL_CALL.headers(), "child")
 
     async def session(self, headers):
         """One in a hundred has a child of its own. Half are never ended."""
