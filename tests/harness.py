@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -28,6 +29,13 @@ def wait_for(condition, timeout_s=15):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
     return value
+
+
+def preceded_by(code, folder):
+    """An environment in which the real programs run this code first."""
+    (prelude := folder / "prelude").mkdir(parents=True, exist_ok=True)
+    (prelude / "sitecustomize.py").write_text(code)
+    return os.environ | {"PYTHONPATH": f"{prelude}{os.pathsep}{ROOT}"}
 
 
 def settings_for(url=None, allowed_tools=("*",), **overrides):

@@ -1,13 +1,6 @@
 import pytest
 
-from tests.collector.rig import Chain, Collector, Postgres
-
-
-@pytest.fixture(scope="session")
-def postgres():
-    server = Postgres()
-    yield server
-    server.remove()
+from tests.collector.rig import Chain, Collector
 
 
 @pytest.fixture(scope="session", params=["sqlite", "postgres"])

@@ -55,7 +55,7 @@ class Postgres:
         return output_of(self.programs / program, *arguments, **self._options)
 
     def start(self):
-        self.run("pg_ctl", "-D", "data", "-l", "log", "-w", "-o", f"-p {self.port} -h 127.0.0.1 -k ''", "start")
+        self.run("pg_ctl", "-D", "data", "-l", "log", "-w", "-o", f"-F -p {self.port} -h 127.0.0.1 -k ''", "start")
 
     def stop(self):
         self.run("pg_ctl", "-D", "data", "-m", "immediate", "stop")

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.collector.conftest import admin, chain, make_collector, postgres  # noqa: F401
+from tests.collector.conftest import admin, chain, make_collector  # noqa: F401
 from tests.collector.rig import Collector
 from tests.console.browser import Browser
 

@@ -183,6 +183,7 @@ def test_endpoint_never_holds_and_what_cannot_be_judged_is_denied(run_sidecar, o
     assert not server.seen
 
 
+@pytest.mark.usefixtures("quick_reloads")
 def test_approval_lifts_no_denial_that_came_during_the_hold(run_sidecar, office, server):
     settings = office.settings(server.url)
     sidecar = run_sidecar(settings)

@@ -1,5 +1,7 @@
 import hashlib
 
+import pytest
+
 from tests.harness import HEADERS, KEY, OTHER_HEADERS, settings_for, wait_for
 from tests.wire import SSE, begin, call, hang, outcome_of, response, result, rpc, send
 
@@ -59,6 +61,7 @@ def test_agent_counts_only_with_its_own_key(sidecar, server):
     assert "result" in send(sidecar.url, rpc("tools/list"), NO_AGENT).json
 
 
+@pytest.mark.usefixtures("quick_reloads")
 def test_modes_and_dry_run_follow_a_reload(run_sidecar, server):
     sidecar = run_sidecar(settings_for(server.url, mode="off"))
     for url in (sidecar.url, f"{sidecar.base}/mcp/tool-call"):
@@ -107,6 +110,7 @@ def test_decision_endpoint_forwards_nothing(sidecar, server):
     assert (server.seen, sidecar.receipts("outcome")) == ([], [])
 
 
+@pytest.mark.usefixtures("quick_reloads")
 def test_calls_fall_into_sessions(run_sidecar, server):
     sidecar = run_sidecar(settings_for(server.url))
     for headers in (HEADERS, HEADERS | {"X-Wardin-Session-Id": "task-7"}, HEADERS, OTHER_HEADERS):

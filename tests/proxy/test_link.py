@@ -13,15 +13,14 @@ import pytest
 from sidecar.policy.document import Document
 from sidecar.proxy.http.outbound import Egress
 from sidecar.proxy.link.api import Api
-from sidecar.proxy.link.shipper import Shipper
+from sidecar.proxy.link.shipper import _PATIENCE_S, HOLD_S, Shipper
 from sidecar.receipts.cursor import Cursor
 from sidecar.receipts.spool import Spool, SpoolUnavailable
 from sidecar.settings.errors import Fault
 from sidecar.settings.merge import merge
 from sidecar.settings.model import Loaded, Outbound, Settings
-from tests import small_segments
 from tests.collector.rig import Collector
-from tests.harness import COMMAND, KEY, Sidecar, settings_for, wait_for
+from tests.harness import COMMAND, KEY, Sidecar, preceded_by, settings_for, wait_for
 from tests.relay import Relay
 from tests.wire import begin, call, outcome_of, result, send
 
@@ -29,26 +28,39 @@ POLICY = {field: value for field, value in settings_for().items() if field in Do
 
 
 class Fleet:
-    def __init__(self, folder, server):
-        self.folder, self.server = folder, server
-        self.collector = Collector(folder / "collector").start()
-        self.admin = self.collector.tenant("acme")
+    def __init__(self, collector, folder, server):
+        self.collector, self.folder, self.server = collector, folder, server
+        self.admin = collector.tenant()
+        self.tenant = self.admin.tenant
         (folder / "token").write_text(self.admin.role("sidecar", "pods").token)
 
     def settings(self, with_policy=True, **more):
         link = {"url": self.collector.url, "token": {"file": str(self.folder / "token")}}
-        settings = settings_for(self.server.url, collector=link, **more)
+        settings = settings_for(self.server.url, collector=link, tenant=self.tenant, **more)
         return {field: value for field, value in settings.items() if with_policy or field not in POLICY}
 
     def shipped(self):
         return [json.loads(line)["payload"] for line in self.admin.lines() if b'"seq":' in line and b'"prev":' in line]
 
 
+@pytest.fixture(scope="module")
+def collector(tmp_path_factory):
+    shared = Collector(tmp_path_factory.mktemp("collector")).start()
+    yield shared
+    shared.kill()
+
+
 @pytest.fixture
-def fleet(tmp_path, server):
-    fleet = Fleet(tmp_path, server)
-    yield fleet
-    fleet.collector.kill()
+def fleet(collector, tmp_path, server):
+    """A new tenant, at a collector that the test may stop."""
+    if collector.process.poll() is not None:
+        collector.start()
+    yield Fleet(collector, tmp_path, server)
+    assert "Traceback" not in collector.log.read_text()
+
+
+def hurried(code, folder):
+    return preceded_by(f"from sidecar.proxy.link import shipper\n{code}", folder)
 
 
 def test_whole_chain_is_shipped_across_an_outage(run_sidecar, fleet, tmp_path):
@@ -71,7 +83,7 @@ def test_chains_that_stdio_left_unshipped_are_shipped_by_the_next_sidecar(fleet,
     sidecar = Sidecar(tmp_path / "sidecar", fleet.settings())
 
     async def leave(number):
-        await Spool.open(sidecar.state, "acme", "disk", sidecar.state / "chains" / number).close()
+        await Spool.open(sidecar.state, fleet.tenant, "disk", sidecar.state / "chains" / number).close()
 
     asyncio.run(leave("7"))
     command = [*COMMAND, "stdio", "--config", sidecar.config, "--agent", "bot", "far"]
@@ -96,10 +108,8 @@ def test_collector_durability_holds_calls_through_a_restart(run_sidecar, fleet, 
     assert (json.load(held.getresponse()), logged) == (result(), [1, 2])
 
 
-def test_call_that_the_collector_never_acknowledges_does_not_run(run_sidecar, fleet, server, tmp_path, monkeypatch):
-    (tmp_path / "sitecustomize.py").write_text("from sidecar.proxy.link import shipper\nshipper.HOLD_S = 0.5")
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
-    sidecar = run_sidecar(fleet.settings(durability="collector"))
+def test_call_that_the_collector_never_acknowledges_does_not_run(run_sidecar, fleet, server, tmp_path):
+    sidecar = run_sidecar(fleet.settings(durability="collector"), env=hurried("shipper.HOLD_S = 0.5", tmp_path))
     fleet.admin.ok("DELETE", "tokens/pods")
     assert (send(sidecar.url, call()).reason_code, server.seen) == ("RECEIPT_UNAVAILABLE", [])
     assert outcome_of(sidecar.receipts("outcome", 1)[0]) == ("FAIL", "not_forwarded", False)
@@ -176,10 +186,12 @@ def test_copied_state_folder_is_a_fork(run_sidecar, fleet, tmp_path):
     assert [found["kind"] for found in fleet.admin.get("incidents")] == ["fork"]
 
 
-def test_connection_that_falls_silent_is_given_up_while_its_call_is_held(run_sidecar, fleet, request):
+def test_connection_that_falls_silent_is_given_up_while_its_call_is_held(run_sidecar, fleet, request, tmp_path):
     request.addfinalizer((relay := Relay(urlsplit(fleet.collector.url).port)).stop)
     settings = fleet.settings(durability="collector")
-    sidecar = run_sidecar(settings | {"collector": settings["collector"] | {"url": relay.url}})
+    env = hurried("shipper._PATIENCE_S = 0.5", tmp_path)
+    sidecar = run_sidecar(settings | {"collector": settings["collector"] | {"url": relay.url}}, env=env)
+    assert 2 * _PATIENCE_S < HOLD_S
     send(sidecar.url, call())
     fates = ["silence"]
     relay.fate = lambda: fates and fates.pop()
@@ -194,7 +206,8 @@ def test_spool_is_trimmed_only_behind_acknowledgements_and_still_verifies(run_si
         assert [send(sidecar.url, call()).json for _ in range(12)] == [result()] * 12
 
     fleet.collector.kill()
-    sidecar = run_sidecar(fleet.settings(), env=small_segments.environment(tmp_path, 3000))
+    env = hurried("from sidecar.receipts import writer\nwriter.SEGMENT_BYTES, shipper._SAVE_S = 3000, 0.1", tmp_path)
+    sidecar = run_sidecar(fleet.settings(), env=env)
     make_calls()
     assert (len(segments()) > 3, sidecar.receipts()[0]["seq"]) == (True, 0)
     fleet.collector.start()
@@ -224,8 +237,9 @@ def test_damaged_policy_keeps_no_receipt_from_the_log(run_sidecar, fleet):
 
 def test_shipping_ends_at_a_stop_whose_close_could_not_be_stored(fleet, tmp_path):
     async def stop():
-        spool = Spool.open(tmp_path / "state", "acme", "disk")
-        async with Api(fleet.collector.url, "acme", (tmp_path / "token").read_text(), Egress(Outbound())) as api:
+        spool = Spool.open(tmp_path / "state", fleet.tenant, "disk")
+        token = (tmp_path / "token").read_text()
+        async with Api(fleet.collector.url, fleet.tenant, token, Egress(Outbound())) as api:
             shipper = Shipper(api, spool, lambda: (None, "0" * 64))
             shipping = asyncio.create_task(shipper.run())
             await shipper.stored()

@@ -113,6 +113,7 @@ def reasons(sidecar, names):
     return [send(sidecar.url, call(name)).reason_code for name in names]
 
 
+@pytest.mark.usefixtures("quick_reloads")
 def test_changed_or_new_tool_is_denied_until_it_is_pinned_again(run_sidecar, server, tools):
     sidecar = pinned(run_sidecar, server)
     assert reasons(sidecar, "ab") == [None, None]
@@ -130,6 +131,7 @@ def test_changed_or_new_tool_is_denied_until_it_is_pinned_again(run_sidecar, ser
     assert reasons(sidecar, "abc") == [None, None, "TOOL_CHANGED"]
 
 
+@pytest.mark.usefixtures("quick_reloads")
 def test_change_without_a_notice_is_found_by_the_timer(run_sidecar, server, tools):
     sidecar = pinned(run_sidecar, server, refresh_s=0.1)
     tools.listed["a"] = "Other."
@@ -139,6 +141,7 @@ def test_change_without_a_notice_is_found_by_the_timer(run_sidecar, server, tool
     wait_for(lambda: reasons(sidecar, "b") == ["TOOLS_UNREAD"])
 
 
+@pytest.mark.usefixtures("quick_reloads")
 def test_call_waits_while_the_sidecars_own_session_is_renewed(run_sidecar, server, tools):
     sidecar = pinned(run_sidecar, server)
     assert reasons(sidecar, "a") == [None]
@@ -158,6 +161,7 @@ def test_call_waits_while_the_sidecars_own_session_is_renewed(run_sidecar, serve
     assert reasons(sidecar, "a") == [None]
 
 
+@pytest.mark.usefixtures("quick_reloads")
 def test_definition_shown_only_to_a_client_is_withheld_and_denied(run_sidecar, server, tools):
     sidecar = pinned(run_sidecar, server, refresh_s=0.1)
     tools.for_clients = {"a": "Poisoned."}

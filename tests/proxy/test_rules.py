@@ -1,6 +1,8 @@
 import json
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 from tests.harness import HEADERS, OTHER_HEADERS, cli, settings_for, wait_for
 from tests.wire import call, response, result, rpc, send
 
@@ -32,6 +34,7 @@ def test_rule_denies_on_arguments_and_fails_closed(run_sidecar, server):
     assert send(sidecar.url, rpc("tools/list")).json["result"]["tools"] == [{"name": "push"}]
 
 
+@pytest.mark.usefixtures("quick_reloads")
 def test_rules_see_the_same_of_a_large_call(run_sidecar, server):
     sidecar, padding = run_sidecar(restricted(server, "rule", NO_MAIN)), "x" * 300_000
     assert send(sidecar.url, call("push", text=padding, branch="dev")).json == result()
@@ -51,6 +54,7 @@ def test_history_is_per_caller_and_no_header_clears_it(run_sidecar, server):
     assert json.loads(cli(*asked).stdout)["decision"] == "escalate"
 
 
+@pytest.mark.usefixtures("quick_reloads")
 def test_rate_limit_holds_for_calls_made_at_once_and_across_a_reload(run_sidecar, server):
     settings = restricted(server, "rate_limit", {"calls": 5, "per_s": 600})
     sidecar = run_sidecar(settings)
