@@ -24,6 +24,7 @@ _GAP = orjson.Fragment(b"\0")  # JSON holds no other raw NUL.
 _FRAME_BYTES = 256  # Room for the frame, the signature and a `prev`.
 _OPTIONS = orjson.OPT_SORT_KEYS | orjson.OPT_STRICT_INTEGER | orjson.OPT_PASSTHROUGH_DATACLASS
 _FLOAT_SHAPES = bytes.maketrans(b":[]}.", b",,,,e")
+_DIGITS = b"+-0123456789abcdf"  # With those of the hashes, which then pass much faster.
 
 
 def canonical(payload: dict[str, Any]) -> bytes:
@@ -33,7 +34,7 @@ def canonical(payload: dict[str, Any]) -> bytes:
     except orjson.JSONEncodeError as error:
         raise ValueError(str(error)) from None
     # Without its digits, a float is a point, an exponent or both between two delimiters. Few bodies need the walk.
-    shapes = body.translate(_FLOAT_SHAPES, b"+-0123456789")
+    shapes = body.translate(_FLOAT_SHAPES, _DIGITS)
     if shapes.find(b",e,") >= 0 or shapes.find(b",ee,") >= 0 or not body.isascii():
         _check_subset((payload,))
     return body
@@ -111,7 +112,7 @@ def digest(salt: bytes, data: bytes) -> str:
 def timestamp(epoch_ns: int) -> str:
     """RFC 3339 in UTC, always with six decimals, so that times sort as text."""
     seconds, nanoseconds = divmod(epoch_ns, 1_000_000_000)
-    return f"{_whole_seconds(seconds)}.{nanoseconds // 1000:06}Z"
+    return f"{_whole_seconds(seconds)}.{str(nanoseconds // 1000).zfill(6)}Z"
 
 
 @lru_cache(maxsize=1)

@@ -27,7 +27,7 @@ from sidecar.settings.model import Durability
 
 SEGMENT_BYTES = 16 * 2**20
 SYNC_DELAY_S = 0.05
-GATHER_TURNS = 2
+GATHER_TURNS = 5
 STALL_S = 10.0
 RETRY_S = 1.0
 

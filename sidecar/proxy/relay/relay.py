@@ -1,5 +1,6 @@
 """Forwards an admitted request, and puts a watch on its reply."""
 
+import asyncio
 import time
 from collections.abc import Callable
 
@@ -34,6 +35,7 @@ class Relay:
         self.channels = Channels(self.tracker)
         self.taps: set[Tap] = set()
         self.stopped = False
+        self._loop = asyncio.get_running_loop()
         self._sending: dict[Waker, Exchange] = {}
 
     @property
@@ -114,7 +116,7 @@ class Relay:
 
     async def _send(self, exchange: Exchange, route: Route, outgoing: Outgoing) -> Reply:
         backend, scope, reply = route.backend, exchange.scope, None
-        self._sending[waker := Waker()] = exchange
+        self._sending[waker := Waker(self._loop)] = exchange
         try:
             with waker:
                 reply = await backend.upstream.send(outgoing)
