@@ -8,7 +8,9 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 from sidecar.receipts import state
 from sidecar.receipts.ack import Trim, seal_trim, verify_ack, verify_trim
 from sidecar.receipts.chain import TRIM, Chain, first_seq, segments_in
-from sidecar.receipts.format import VERSION
+from sidecar.receipts.checks import NotIntact
+from sidecar.receipts.cursor import Cursor, Trimmed
+from sidecar.receipts.format import VERSION, link
 from sidecar.receipts.marks import mark_of, pass_full
 from sidecar.receipts.note import VerifierKey
 
@@ -47,9 +49,8 @@ def trim_spool(chain_dir: Path, key: Ed25519PrivateKey, chain_id: str, ack_line:
             log_key=str(log_key),
             ack=ack_line.decode(),
         )
-        if chain.seq <= ack.seq:
-            chain.follow_files([files[len(covered)]], recovering=True)
-        chain.check_acknowledged()
+        if chain.seq <= ack.seq and (found := _hash_at(folder, ack.seq)) != ack.hash:
+            raise NotIntact(6, "the collector acknowledged another receipt", ack.hash, found)
         verify_trim(line := seal_trim(trim, key), key.public_key())
         # A crash here leaves the old trim with all its segments, or the new one with some to spare.
         state.write_whole(folder / TRIM, line)
@@ -62,3 +63,11 @@ def trim_spool(chain_dir: Path, key: Ed25519PrivateKey, chain_id: str, ack_line:
         # Oldest first and one at a time, so that whatever a crash leaves is an unbroken run.
         state.sync_folder(folder)
     return freed
+
+
+def _hash_at(folder: Path, seq: int) -> str:
+    """A line's hash stands for all before it, and the chain was checked when this process began."""
+    try:
+        return link(Cursor(folder).read(seq, seq + 1)[0])
+    except Trimmed:
+        return "none"
