@@ -15,7 +15,7 @@ from sidecar.policy.reasons import Reason
 from sidecar.proxy.errors import Refusal, StartError
 from sidecar.proxy.messages import Request, raw, text
 from sidecar.proxy.routes import MODELS_PREFIX, PREFIX, PROVIDER_KEY_HEADERS, Route, Router
-from sidecar.settings.model import Loaded
+from sidecar.settings.model import Loaded, implied_server
 
 if TYPE_CHECKING:
     from sidecar.identity.tokens import Verifier
@@ -98,7 +98,7 @@ class Auth:
         # RFC 9728 puts the whole public path last. An ingress that routes by prefix needs it first, and strips it.
         rest, backends = path.removeprefix(METADATA_PATH), self._router.backends
         paths = [rest, rest.removeprefix(urlsplit(self._base).path)]
-        name = self._settings.default_server or (next(iter(backends)) if len(backends) == 1 else "")
+        name = implied_server(self._settings) or ""
         if not rest and name in backends:
             paths = [backends[name].path if self._settings.default_server else PREFIX + name]
         for own in paths:

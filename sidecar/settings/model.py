@@ -125,7 +125,7 @@ def every_server(settings: Settings) -> dict[str, Server]:
 
 
 def implied_server(settings: Settings) -> str | None:
-    """The server that a command means if it names none."""
+    """The server that is meant where none is named."""
     return settings.default_server or (next(iter(settings.servers)) if len(settings.servers) == 1 else None)
 
 
