@@ -124,6 +124,15 @@ def as_clients_read(data: bytes) -> bytes:
     return json.dumps(value, ensure_ascii=False, allow_nan=False).encode(errors="replace")
 
 
+def answer_to(request_id: str | int | None, message: Envelope, data: bytes, status: int) -> Observation | None:
+    """What a message says of the request on whose reply it came. An error without an id is about that request."""
+    if message.method is None and (message.id == request_id or (message.id is None and message.error)):
+        answer = answer_in(message, data)
+        if answer and (status < 300 or (answer.outcome is Outcome.RPC_ERROR and message.id is not None)):
+            return answer
+    return None
+
+
 def answer_in(message: Envelope, data: bytes) -> Observation | None:
     """What a response says of the call that it answers."""
     if message.error is not None:

@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable, Hashable, Iterator
+from collections.abc import Awaitable, Callable, Hashable, Iterator, Mapping
 
 from sidecar.policy.facts import ANONYMOUS, Check, Decision, denial
 from sidecar.policy.reasons import Reason
@@ -14,7 +14,7 @@ from sidecar.protocol.strict import RequestId
 from sidecar.proxy.exchange import Exchange, Scope
 from sidecar.proxy.logs import log, logger
 from sidecar.proxy.metrics import OTHER_TOOL, Metrics
-from sidecar.receipts.format import MODEL_CALL, digest, outcome_fields
+from sidecar.receipts.format import MODEL_CALL, Fields, checked, digest, outcome_fields
 from sidecar.receipts.spool import Spool, SpoolUnavailable
 
 # Unknown callers share a budget of receipts. Beyond it their refusals are only counted.
@@ -155,7 +155,7 @@ class Ledger:
         if side_effect is not False and result != "PENDING":
             self._metrics.upstream_time.observe(server, duration_s)
 
-    def _meter(self, call: Call, seen: Observation) -> dict[str, int | None]:
+    def _meter(self, call: Call, seen: Observation) -> Mapping[str, int | None]:
         used = seen.tokens or Tokens()
         tokens = {"input": used.input, "output": used.output, "cached": used.cached, "cache_write": used.cache_write}
         self._metrics.used(call.exchange.server, call.decision.agent, tokens, seen.cost_micros)
@@ -173,7 +173,7 @@ class Ledger:
     def _append(self, call: Call, decision: Decision) -> None:
         exchange = call.exchange
         body, allowed = exchange.request.body, decision.decision == "allow"
-        fields: dict[str, object] = {
+        fields: Fields = {
             "call": call.id,
             "via": exchange.via,
             "kind": "model_call" if exchange.is_model else "tool_call",
@@ -184,7 +184,7 @@ class Ledger:
             "session_id": exchange.session,
             "decision": decision.decision,
             "reason": decision.reason,
-            "checks": decision.checks,
+            "checks": checked(decision.checks),
             "policy_digest": exchange.config.policy.digest,
             "request_digest": digest(call.salt, body) if isinstance(body, bytes) else None,
         }
@@ -203,7 +203,7 @@ def _random_ids() -> Iterator[str]:
         yield from os.urandom(4096).hex(" ", 16).split()
 
 
-def _caller_fields(exchange: Exchange) -> dict[str, object] | None:
+def _caller_fields(exchange: Exchange) -> Fields | None:
     if (identity := exchange.identity) is not None:
         caller = identity.caller
         return {"issuer": caller.issuer, "subject": caller.subject, "client": caller.client, "scopes": identity.scopes}

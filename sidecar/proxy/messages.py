@@ -1,6 +1,8 @@
 """HTTP requests and replies as the gateway sees them, and the one interface behind which every server sits."""
 
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from functools import lru_cache
+from itertools import compress
 from typing import Protocol
 
 from msgspec import Struct
@@ -9,7 +11,7 @@ Headers = list[tuple[bytes, bytes]]
 Fields = dict[bytes, bytes]
 
 # RFC 9110, section 7.6.1, and the framing, which each hop does for itself.
-HOP_BY_HOP = frozenset(
+_HOP_BY_HOP = frozenset(
     b"connection keep-alive proxy-authenticate proxy-authorization proxy-connection te trailer transfer-encoding "
     b"upgrade content-length".split()
 )
@@ -75,11 +77,23 @@ class Upstream(Protocol):
         """Send once, never again, and return when the reply has begun. Raises UpstreamFault."""
 
 
-def passing(headers: Iterable[tuple[bytes, bytes]], fields: Fields, dropped: frozenset[bytes]) -> Headers:
+def passing(
+    headers: Sequence[tuple[bytes, bytes]],
+    fields: Fields,
+    dropped: tuple[bytes, ...] = (),
+    dropped_prefixes: tuple[bytes, ...] = (),
+) -> Headers:
     """The headers that go on to the next hop."""
-    if (connection := fields.get(b"connection", b"keep-alive").lower()) != b"keep-alive":
-        dropped = dropped.union(name.strip() for name in connection.split(b","))
-    return [header for header in headers if header[0].lower() not in dropped]
+    names = tuple(fields if len(fields) == len(headers) else (name.lower() for name, _ in headers))
+    return list(compress(headers, _passes(names, fields.get(b"connection", b""), dropped, dropped_prefixes)))
+
+
+@lru_cache(maxsize=64)  # A peer sends the same names each time.
+def _passes(
+    names: tuple[bytes, ...], connection: bytes, dropped: tuple[bytes, ...], prefixes: tuple[bytes, ...]
+) -> list[bool]:
+    stopped = _HOP_BY_HOP.union(dropped, (name.strip() for name in connection.lower().split(b",")))
+    return [name not in stopped and not name.startswith(prefixes) for name in names]
 
 
 def encode_head(first_line: bytes, headers: Headers, framing: bytes) -> bytes:

@@ -14,7 +14,7 @@ from yarl import URL
 from sidecar.proxy.errors import StartError
 from sidecar.proxy.http.outbound import is_loopback
 from sidecar.proxy.logs import log
-from sidecar.proxy.messages import HOP_BY_HOP, Request, encode_head, passing, raw
+from sidecar.proxy.messages import Request, encode_head, passing, raw
 from sidecar.settings.model import Settings
 from sidecar.settings.pod import Pod
 
@@ -69,7 +69,7 @@ class PodServer:
             return await self._answers([self._url.host or ""])
         if unquote(target) not in map(unquote, self._pod.probes):
             return None
-        headers = passing(request.headers, request.fields, HOP_BY_HOP | {b"host", b"expect"})
+        headers = passing(request.headers, request.fields, (b"host", b"expect"))
         host = request.fields.get(b"host", b"")
         if not host or host.endswith(b":" + self._own_port):  # Any other was chosen in the probe's `httpHeaders`.
             host = raw(self._url.raw_authority)

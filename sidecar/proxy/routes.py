@@ -1,6 +1,5 @@
 """Where a path leads, and how a request and its reply are changed on the way: the exceptions to byte for byte."""
 
-from functools import lru_cache
 from urllib.parse import unquote_plus, urljoin, urlsplit
 
 from msgspec import Struct
@@ -8,7 +7,7 @@ from yarl import URL
 
 from sidecar.policy.reasons import Reason
 from sidecar.proxy.errors import UpstreamFault
-from sidecar.proxy.messages import HOP_BY_HOP, Outgoing, Reply, Request, Upstream, passing, raw, text
+from sidecar.proxy.messages import Outgoing, Reply, Request, Upstream, passing, raw, text
 from sidecar.proxy.upstreams import Upstreams
 from sidecar.settings.model import Loaded, Server, every_server
 
@@ -107,7 +106,7 @@ def outgoing_for(
         credential, dropped = (b"X-Api-Key", credential[1].removeprefix(b"Bearer ")), (*dropped, b"authorization")
     if credential:
         dropped += (credential[0].lower(),)
-    headers = passing(request.headers, request.fields, _not_forwarded(tuple(request.fields), dropped))
+    headers = passing(request.headers, request.fields, (b"host", b"expect", *dropped), (b"x-wardin-",))
     if credential:
         headers.append(credential)
     if b"accept-encoding" in dropped and b"accept-encoding" in request.fields:
@@ -115,11 +114,6 @@ def outgoing_for(
     if route.is_endpoint and backend.query:
         query = f"?{backend.query}{backend.callers_query(query).replace('?', '&', 1)}"
     return Outgoing(request.method, route.path + query, headers, body, timeout_s)
-
-
-@lru_cache(maxsize=32)  # A client sends the same names each time.
-def _not_forwarded(names: tuple[bytes, ...], dropped: tuple[bytes, ...]) -> frozenset[bytes]:
-    return HOP_BY_HOP.union((b"host", b"expect"), dropped, (name for name in names if name.startswith(b"x-wardin-")))
 
 
 def through_sidecar(route: Route, address: str) -> str | None:

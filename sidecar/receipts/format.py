@@ -3,7 +3,7 @@
 import hashlib
 import hmac
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -19,25 +19,40 @@ MODEL_CALL = "m-"
 ENTRY_TYPES = frozenset({"time", "enrolment", "policy", "token", "approval", "fork", "prune"})
 """The types of the collector's own entries in a log. No receipt has one of them."""
 
-_SCALARS = frozenset({str, int, bool, type(None), orjson.Fragment})
+Value = str | int | orjson.Fragment | Sequence["Value"] | Mapping[str, "Value"] | None
+"""What a receipt can hold, under ASCII keys. A part whose type does not show that goes through `checked`."""
+Fields = dict[str, Value]
+
+_SCALARS = frozenset({str, int, bool, type(None)})
 _GAP = orjson.Fragment(b"\0")  # JSON holds no other raw NUL.
 _FRAME_BYTES = 256  # Room for the frame, the signature and a `prev`.
 _OPTIONS = orjson.OPT_SORT_KEYS | orjson.OPT_STRICT_INTEGER | orjson.OPT_PASSTHROUGH_DATACLASS
 _FLOAT_SHAPES = bytes.maketrans(b":[]}.", b",,,,e")
 _DIGITS = b"+-0123456789abcdf"  # With those of the hashes, which then pass much faster.
+_new_sha256 = hashlib.sha256().copy  # OpenSSL would look the algorithm up each time.
 
 
-def canonical(payload: dict[str, Any]) -> bytes:
+def canonical(payload: object) -> bytes:
     """The payload's RFC 8785 bytes. Raises ValueError outside the subset in which orjson's sorted output is those."""
-    try:
-        body = orjson.dumps(payload, option=_OPTIONS)
-    except orjson.JSONEncodeError as error:
-        raise ValueError(str(error)) from None
+    body = _encode(payload)
     # Without its digits, a float is a point, an exponent or both between two delimiters. Few bodies need the walk.
     shapes = body.translate(_FLOAT_SHAPES, _DIGITS)
     if shapes.find(b",e,") >= 0 or shapes.find(b",ee,") >= 0 or not body.isascii():
         _check_subset((payload,))
     return body
+
+
+def checked(part: Sequence[dict[str, Any]]) -> Value:
+    """The same part. Raises as `canonical` does."""
+    canonical(part)
+    return part
+
+
+def _encode(payload: object) -> bytes:
+    try:
+        return orjson.dumps(payload, option=_OPTIONS)
+    except orjson.JSONEncodeError as error:
+        raise ValueError(str(error)) from None
 
 
 def _check_subset(values: Iterable[Any]) -> None:
@@ -65,10 +80,10 @@ def seal(payload: dict[str, Any], key: Ed25519PrivateKey) -> bytes:
     return frame(body, key.sign(body))
 
 
-def draft(payload: dict[str, Any]) -> bytes:
+def draft(payload: Fields) -> bytes:
     """A receipt's body with a gap for its `prev`, which waits for the signature before it. Raises as `seal` does."""
     payload["prev"] = _GAP
-    return _bounded(canonical(payload))
+    return _bounded(_encode(payload))
 
 
 def seal_draft(body: bytes, prev: str | None, sign: Callable[[bytes], bytes]) -> bytes:
@@ -84,7 +99,9 @@ def _bounded(body: bytes) -> bytes:
 
 def link(line: bytes) -> str:
     """The `prev` of the receipt after this line. The newline is not hashed."""
-    return hashlib.sha256(line[:-1]).hexdigest()
+    hasher = _new_sha256()
+    hasher.update(line[:-1])
+    return hasher.hexdigest()
 
 
 def chain_secret(key: Ed25519PrivateKey, chain: str) -> bytes:
@@ -104,7 +121,8 @@ def _keyed(secret: bytes) -> HMAC:
 
 
 def digest(salt: bytes, data: bytes) -> str:
-    hasher = hashlib.sha256(salt)
+    hasher = _new_sha256()
+    hasher.update(salt)
     hasher.update(data)
     return hasher.hexdigest()
 
@@ -121,8 +139,12 @@ def _whole_seconds(seconds: int) -> str:
 
 
 def outcome_fields(
-    call: str, check: dict[str, Any], side_effect: bool | None, duration_us: int | None, response_digest: str | None
-) -> dict[str, Any]:
+    call: str,
+    check: Mapping[str, Value],
+    side_effect: bool | None,
+    duration_us: int | None,
+    response_digest: str | None,
+) -> Fields:
     """Without a word from its provider, what a model call used is null. A tool call uses nothing."""
     used = None if call.startswith(MODEL_CALL) else 0
     return {

@@ -15,12 +15,22 @@ import socket
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, Self
+from typing import BinaryIO, Self
 
 from sidecar import __version__
 from sidecar.receipts import state, writer
 from sidecar.receipts.chain import CannotCheck, Chain, NotIntact, segment_name, segments_in
-from sidecar.receipts.format import VERSION, call_salt, chain_secret, draft, link, outcome_fields, seal_draft, timestamp
+from sidecar.receipts.format import (
+    VERSION,
+    Fields,
+    call_salt,
+    chain_secret,
+    draft,
+    link,
+    outcome_fields,
+    seal_draft,
+    timestamp,
+)
 from sidecar.receipts.marks import Marker, pass_full
 from sidecar.receipts.note import VerifierKey
 from sidecar.receipts.signer import fast_signer
@@ -108,11 +118,11 @@ class Spool(Writer):
         if found.seq and not found.closed:
             log.warning("recovered", extra={"fields": {"chain": self.chain, "open_calls": len(found.open_calls)}})
 
-    def append(self, kind: str, fields: dict[str, Any]) -> str:
+    def append(self, kind: str, fields: Fields) -> str:
         """Complete `fields` into a receipt, queue it, and return its id. It is signed when it is written.
 
         Disk trouble never raises: the receipt waits in memory, so callers admit no new work while not `available`.
-        A value that a receipt cannot hold (see `format.canonical`) raises ValueError and leaves the chain as it was.
+        Text or a number that a receipt cannot hold raises ValueError and leaves the chain as it was.
         """
         seq = self.seq
         fields["v"], fields["type"], fields["tenant"] = VERSION, kind, self._tenant

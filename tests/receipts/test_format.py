@@ -8,7 +8,7 @@ from cryptography.hazmat.primitives.serialization import load_pem_public_key
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sidecar.receipts.format import MAX_LINE_BYTES, canonical, digest, draft, seal, seal_draft, timestamp
+from sidecar.receipts.format import MAX_LINE_BYTES, canonical, checked, digest, draft, seal, seal_draft, timestamp
 from sidecar.receipts.signer import fast_signer
 from sidecar.receipts.verifier import verify_path
 from tests.receipts.chains import KEY, VECTOR, lines
@@ -46,6 +46,8 @@ def test_a_float_is_refused_wherever_it_stands(number):
     for value in (number, [number], [number, 1], [1, number], {"a": number, "b": 1}):
         with pytest.raises(ValueError, match="float"):
             canonical({"value": value})
+        with pytest.raises(ValueError, match="float"):
+            checked([{"score": value}])
 
 
 @settings(derandomize=True, deadline=None, max_examples=100, database=None)

@@ -68,7 +68,7 @@ def test_refused_value_leaves_the_chain_as_it_was(state):
     async def main():
         spool = open_spool(state)
         with pytest.raises(ValueError):
-            spool.append("summary", {"ratio": 0.5})
+            spool.append("summary", {"count": 2**53})
         assert spool.append("summary", {}) == f"{spool.chain}:1"
         await spool.close()
 

@@ -4,21 +4,29 @@ Each connection has one task, which answers its requests in turn and is cancelle
 """
 
 import asyncio
+import socket
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
 from http import HTTPStatus
 from itertools import chain
+from typing import cast
 
 from aiohttp import HttpVersion11, StreamReader
-from aiohttp.http import HttpRequestParser, RawRequestMessage
-from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
-from aiohttp.tcp_helpers import tcp_keepalive
 
 from sidecar.policy.reasons import Reason
 from sidecar.proxy.errors import Refusal, UpstreamFault, too_large
-from sidecar.proxy.http.wire import BUFFER_BYTES, MAX_HEADER_BYTES, MAX_HEADERS, PARSER_OPTIONS, Wire, rest_of
+from sidecar.proxy.http.wire import (
+    MAX_HEADER_BYTES,
+    MAX_HEADERS,
+    HttpProcessingError,
+    HttpRequestParser,
+    RawRequestMessage,
+    Wire,
+    is_past_limits,
+    rest_of,
+)
 from sidecar.proxy.logs import logger
 from sidecar.proxy.messages import Reply, Request, Stream, encode_head
 from sidecar.proxy.replies import mcp_refusal
@@ -78,25 +86,26 @@ class Listener:
 class _Connection(Wire):
     __slots__ = (
         *("_deaf", "_head_bytes", "_idle_since", "_last_bytes", "_listener"),
-        *("_payload", "_queue", "_size", "_timer", "_waiter"),
+        *("_parser", "_payload", "_queue", "_queue_full", "_size", "_timer", "_waiter", "_writable"),
     )
 
     def __init__(self, listener: Listener) -> None:
-        super().__init__(loop := asyncio.get_running_loop())
-        self._parser = HttpRequestParser(self, loop, BUFFER_BYTES, max_msg_queue_size=_MAX_PIPELINED, **PARSER_OPTIONS)
+        super().__init__()
+        self._parser: HttpRequestParser | None = self._request_parser(_MAX_PIPELINED)
         self._listener = listener
         self._queue: deque[tuple[RawRequestMessage, StreamReader] | Refusal] = deque()
         self._payload: StreamReader | None = None  # That of the last request to arrive.
         self._waiter: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._head_bytes = self._size = 0
-        self._idle_since = loop.time()
-        self._deaf, self._last_bytes = False, b""
+        self._writable: asyncio.Event | None = None  # There is one while the client is behind with its reading.
+        self._idle_since = self._loop.time()
+        self._deaf, self._queue_full, self._last_bytes = False, False, b""
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        super().connection_made(transport)
-        assert self.transport is not None
-        tcp_keepalive(self.transport)
+        self.transport = cast(asyncio.Transport, transport)
+        with suppress(OSError):  # The client may have left already.
+            transport.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         listener = self._listener
         listener.connections[self] = task = self._loop.create_task(self._run())
         task.add_done_callback(lambda _: listener.connections.pop(self))
@@ -110,8 +119,18 @@ class _Connection(Wire):
         self._stop_timer()
         if task := self._listener.connections.get(self):
             task.cancel()
-        self._deaf, self._parser, self._payload, self._reading_paused = True, None, None, False
-        super().connection_lost(None)
+        self._deaf, self._parser, self._payload, self.transport = True, None, None, None
+
+    def pause_writing(self) -> None:
+        self._writable = asyncio.Event()
+
+    def resume_writing(self) -> None:
+        if self._writable is not None:
+            self._writable.set()
+            self._writable = None
+
+    def _wants_bytes(self) -> bool:
+        return not (self._reading_paused or self._queue_full)
 
     def data_received(self, data: bytes) -> None:
         if self._deaf:
@@ -123,7 +142,7 @@ class _Connection(Wire):
         try:
             messages, self._deaf, _ = self._parser.feed_data(data)  # After a request to upgrade, nothing is HTTP.
         except HttpProcessingError as error:
-            if isinstance(error, LineTooLong) or error.message == "Too many headers received":
+            if is_past_limits(error):
                 return self._refuse(Reason.HEADERS_TOO_LARGE, _HEADER_LIMITS)
             cause = f"This is not valid HTTP/1.1: {error.message.partition(':')[0]!a}."
             return self._refuse(Reason.MALFORMED_REQUEST, cause)
@@ -133,7 +152,8 @@ class _Connection(Wire):
             if self._timer is not None:
                 self._stop_timer()
             if len(self._queue) >= _MAX_PIPELINED - 1:  # With the one in hand, the parser may have stopped short.
-                self._pause_reading_for_buffer()
+                self._queue_full = True
+                self._steer_reading()
             if self._waiter is not None and not self._waiter.done():
                 self._waiter.set_result(None)
         elif in_head and data:
@@ -161,11 +181,12 @@ class _Connection(Wire):
                     self._listener.refused(item.reason)
                     self._write_whole(mcp_refusal(item), keep=False)
                     return await self._linger(1)
-                if self._buffer_paused and not self._queue:  # The body of this last one may be yet to come.
-                    self._resume_reading_for_buffer()
+                if self._queue_full and not self._queue:  # The body of this last one may be yet to come.
+                    self._queue_full = False
+                    self._steer_reading()
                     self.data_received(b"")
                 keep = await self._answer(*item)
-                if self._paused:  # A client that reads no replies is sent no more.
+                if self._writable is not None:  # A client that reads no replies is sent no more.
                     await self._drain()
                 if not keep:
                     unread = self._queue or not item[1].is_eof()
@@ -256,7 +277,7 @@ class _Connection(Wire):
                 sent += len(chunk)
                 self._write(b"%x\r\n%b\r\n" % (len(chunk), chunk) if chunked else chunk)
                 del chunk  # A quiet stream holds nothing.
-                if self._paused:
+                if self._writable is not None:
                     await self._drain()
         except UpstreamFault:
             return False  # Without the last chunk, the client sees the cut as well.
@@ -268,22 +289,21 @@ class _Connection(Wire):
 
     async def _drain(self) -> None:
         """Wait for the client to read, for as long as it makes any progress."""
-        while self._paused and (transport := self.transport):
+        while (writable := self._writable) and (transport := self.transport):
             before = transport.get_write_buffer_size()
             try:
                 async with asyncio.timeout(_STALL_S):
-                    await self._drain_helper()
+                    await writable.wait()
             except TimeoutError:
-                self._drain_waiter = None
                 if transport.get_write_buffer_size() >= before:
                     transport.abort()
                     raise ConnectionResetError from None
 
     async def _linger(self, seconds: float) -> None:
         """Ignore the client for a moment: closing on unread bytes would reset the reply away."""
-        self._deaf = True
+        self._deaf, self._reading_paused, self._queue_full = True, False, False
         self._stop_timer()
-        self._resume_transport_reading()
+        self._steer_reading()
         if self.transport is not None and self.transport.can_write_eof():
             with suppress(OSError, RuntimeError):
                 self.transport.write_eof()

@@ -14,15 +14,21 @@ from weakref import WeakValueDictionary
 
 import aiohttp
 from aiohttp import StreamReader
-from aiohttp.http import HttpResponseParser, RawResponseMessage
-from aiohttp.http_exceptions import HttpProcessingError
 from yarl import URL
 
 from sidecar.policy.reasons import Reason
 from sidecar.proxy.errors import UpstreamFault, timed_out
 from sidecar.proxy.http.outbound import Egress
-from sidecar.proxy.http.wire import BUFFER_BYTES, PARSER_OPTIONS, Wire, rest_of
-from sidecar.proxy.messages import HOP_BY_HOP, Outgoing, Reply, encode_head, passing, raw
+from sidecar.proxy.http.wire import (
+    HttpProcessingError,
+    HttpResponseParser,
+    RawResponseMessage,
+    Wire,
+    is_between_messages,
+    rest_of,
+    take_over,
+)
+from sidecar.proxy.messages import Outgoing, Reply, encode_head, passing, raw
 
 _CONNECT_S = 5
 _CONNECT = aiohttp.ClientTimeout(connect=_CONNECT_S, ceil_threshold=2 * _CONNECT_S)
@@ -92,7 +98,7 @@ class HttpUpstream:
         except BaseException:
             connection.fail("closed the connection")
             raise
-        headers = passing(message.raw_headers, fields, HOP_BY_HOP)
+        headers = passing(message.raw_headers, fields)
         if not payload.is_eof():
             return Reply(message.code, headers, fields, _Body(connection, payload, early), length, raw(message.reason))
         reply = Reply(message.code, headers, fields, early + rest_of(payload), length, raw(message.reason))
@@ -105,12 +111,8 @@ class HttpUpstream:
         except (aiohttp.ClientError, HttpProcessingError, OSError) as error:
             cause = f"Server `{self._name}` cannot be reached: {describe(error)}."
             raise UpstreamFault(Reason.UPSTREAM_UNREACHABLE, cause) from None
-        theirs, transport = made.protocol, made.transport
-        if theirs is None or transport is None or transport.is_closing() or theirs.should_close:
-            made.close()
+        if (transport := take_over(made)) is None:
             raise UpstreamFault(Reason.UPSTREAM_UNREACHABLE, f"Server `{self._name}` closes the connection at once.")
-        theirs.transport = None
-        made.close()  # The connector forgets it, and without the transport closes nothing.
         transport.set_protocol(connection := _Connection(self._pool, self._idle))
         connection.transport = transport
         if transport.get_extra_info("ssl_object"):
@@ -125,17 +127,18 @@ class _Connection(Wire):
 
     __slots__ = (
         *("_due", "_heard", "_idle", "_name", "_patience_s", "_payload", "_pool"),
-        *("_reusable", "_timer", "_waiter"),
+        *("_chunked", "_parser", "_reusable", "_timer", "_waiter"),
     )
 
     def __init__(self, pool: Pool, idle: _Idle) -> None:
-        super().__init__(asyncio.get_running_loop())
+        super().__init__()
+        self._parser: HttpResponseParser | None = None
         self._pool, self._idle, self._name = pool, idle, ""
         self._waiter: asyncio.Future[tuple[RawResponseMessage, StreamReader]] | None = None
         self._payload: StreamReader | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._heard, self._patience_s, self._due = 0.0, math.inf, math.inf
-        self._reusable = True
+        self._reusable, self._chunked = True, False
 
     @property
     def is_open(self) -> bool:
@@ -146,10 +149,8 @@ class _Connection(Wire):
     ) -> "asyncio.Future[tuple[RawResponseMessage, StreamReader]]":
         assert self.transport is not None
         self._reusable = with_body = outgoing.method != "HEAD"  # Some servers send a body all the same.
-        # A used parser would give this caller what it kept of the last one's reply, such as a trailer.
-        self._parser = HttpResponseParser(
-            self, self._loop, BUFFER_BYTES, read_until_eof=True, response_with_body=with_body, **PARSER_OPTIONS
-        )
+        if self._parser is None or not with_body:
+            self._parser = self._reply_parser(with_body)
         self._name, self._waiter = name, self._loop.create_future()
         self._allow(outgoing.timeout_s or math.inf)
         outgoing.sent = True
@@ -160,6 +161,9 @@ class _Connection(Wire):
         ended, self._payload = self._payload is not None and self._payload.is_eof(), None
         # A server may answer without reading the whole request.
         if ended and self._reusable and self.transport is not None and not self.transport.get_write_buffer_size():
+            # The parser would give the next caller a trailer that it kept, or the start of a second reply.
+            if self._chunked or not (self._parser and is_between_messages(self._parser)):
+                self._parser = None
             self._idle[self] = None
             self._allow(_IDLE_S)
         else:
@@ -179,7 +183,7 @@ class _Connection(Wire):
                 return self.fail("spoke out of turn")
             if message.code >= 200:
                 waiter, self._waiter, self._payload = self._waiter, None, payload
-                self._reusable &= not message.should_close
+                self._reusable, self._chunked = self._reusable and not message.should_close, message.chunked
                 if not waiter.done():
                     waiter.set_result((message, payload))
         return None

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from sidecar.policy.reasons import Reason
 from sidecar.protocol.lists import filter_list
-from sidecar.protocol.outcome import Envelope, Observation, Outcome, answer_in, read_messages
+from sidecar.protocol.outcome import Envelope, Observation, Outcome, answer_to, read_messages
 from sidecar.protocol.scan import BodyScanner, EventScanner, Hold
 from sidecar.protocol.sse import Event
 from sidecar.proxy.config import Config
@@ -36,6 +36,15 @@ FAULT_OUTCOMES = {
 def filters_tools(route: Route, config: Config) -> bool:
     backend = config.router.backends.get(route.backend.name, route.backend)
     return backend.settings.filter_tools or backend.name in config.catalogs
+
+
+def lone_answer(exchange: Exchange, reply: Reply) -> Observation | None:
+    """The usual reply to a call has come whole and holds nothing but its answer. It needs no watch."""
+    body, limit = reply.body, exchange.config.settings.max_observe_bytes
+    if exchange.is_model or not isinstance(body, bytes) or len(body) > limit or reply.is_event_stream:
+        return None
+    messages = read_messages(body)
+    return answer_to(exchange.message.id, messages[0], body, reply.status) if len(messages) == 1 else None
 
 
 class Watch:
@@ -135,14 +144,11 @@ class Watch:
         """Return whether the message was a call's answer."""
         exchange, relay = self.exchange, self._relay
         if message.method is None and exchange.message.awaits_answer:
-            # An error without an id, on the reply to one request, is about that request.
-            if not self._answered and (message.id == exchange.message.id or (message.id is None and message.error)):
-                answer = answer_in(message, data)
-                if answer and (self._status < 300 or (answer.outcome is Outcome.RPC_ERROR and message.id is not None)):
-                    self._answered = True
-                    if self._call is not None:
-                        relay.tracker.answered(self._call, exchange.scope, answer)
-                        return True
+            if not self._answered and (answer := answer_to(exchange.message.id, message, data, self._status)):
+                self._answered = True
+                if self._call is not None:
+                    relay.tracker.answered(self._call, exchange.scope, answer)
+                    return True
         elif message.method == "notifications/tools/list_changed":
             if catalog := relay.current().catalogs.get(self._route.backend.name):
                 catalog.outdated()
