@@ -1,6 +1,7 @@
 """How each program is started. A proxy gets an empty folder and the upstream's URL."""
 
 import json
+import os
 import sys
 import time
 import urllib.error
@@ -8,6 +9,7 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from urllib.parse import urljoin, urlsplit
 
@@ -58,9 +60,18 @@ def nginx(folder: Path, upstream_url: str) -> AbstractContextManager[Target]:
 def sidecar(folder: Path, upstream_url: str, headers: dict[str, str] = HEADERS, **settings: object) -> Iterator[Target]:
     running = Sidecar(folder, settings_for(upstream_url, allowed_tools=[TOOL_CALL.name], **settings)).start()
     try:
-        yield guarded(Target(running.url, running.process.pid, headers))
+        target = guarded(Target(running.url, running.process.pid, headers))
+        yield replace(target, catch_up=partial(shipped, running)) if "collector" in settings else target
     finally:
         running.stop()
+
+
+def shipped(running: Sidecar) -> None:
+    for _ in range(600):
+        time.sleep(1)  # A scrape costs the sidecar as much as some tens of calls.
+        if "sidecar_unshipped_receipts 0.0" in running.metrics().splitlines():
+            return
+    raise BenchmarkError("The collector does not catch up.")
 
 
 @contextmanager
@@ -75,9 +86,12 @@ def models(folder: Path, upstream_url: str) -> Iterator[Target]:
 
 
 @contextmanager
-def shipping(folder: Path, upstream_url: str) -> Iterator[Target]:
-    collector = Collector(folder / "collector").start()
+def shipping(folder: Path, upstream_url: str, niceness: int = 19) -> Iterator[Target]:
+    """A collector has cores of its own where it is deployed, so by default it gives way to the rest."""
+    collector = Collector(folder / "collector").launch()
     try:
+        os.setpriority(os.PRIO_PROCESS, collector.process.pid, niceness)  # Before it starts its threads.
+        collector.ready()
         (folder / "token").write_text(collector.tenant("acme").role("sidecar").token)
         with sidecar(folder, upstream_url, collector={"url": collector.url, "token": {"file": "token"}}) as target:
             yield target
