@@ -5,7 +5,7 @@ from pathlib import Path
 import click
 
 from sidecar.cli.options import config_option
-from sidecar.cli.serving import run_until_stopped, warned
+from sidecar.cli.serving import run_until_stopped
 from sidecar.proxy.server import serve
 from sidecar.settings.load import load
 
@@ -20,4 +20,4 @@ def command(config: Path) -> None:
       sidecar run --config sidecar.yaml
     """
     loaded = load(config)
-    run_until_stopped(warned(loaded.settings, serve(config, loaded)))
+    run_until_stopped(serve(config, loaded))

@@ -9,10 +9,8 @@ import uvloop
 from sidecar.cli.output import echo
 from sidecar.proxy.errors import StartError
 from sidecar.proxy.gate.drift import Drifted
-from sidecar.proxy.logs import log, start_logging
+from sidecar.proxy.logs import start_logging
 from sidecar.receipts.spool import SpoolUnavailable, StateError
-from sidecar.settings.model import Settings
-from sidecar.settings.stray import stray_patterns
 
 
 def run_until_stopped(service: Coroutine[Any, Any, None], handler: logging.Handler | None = None) -> None:
@@ -25,10 +23,3 @@ def run_until_stopped(service: Coroutine[Any, Any, None], handler: logging.Handl
     except (Drifted, StartError, StateError, SpoolUnavailable) as error:
         echo(*str(error).splitlines(), err=True)
         raise SystemExit(3 if isinstance(error, Drifted) else 1) from None
-
-
-async def warned(settings: Settings, service: Coroutine[Any, Any, None]) -> None:
-    """The service, after a warning of patterns that match no server. A collector may yet connect theirs."""
-    if settings.collector is None and (problem := stray_patterns(settings)):
-        log(logging.WARNING, "stray_patterns", detail=problem)
-    await service

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from sidecar.cli.options import config_option
-from sidecar.cli.serving import run_until_stopped, warned
+from sidecar.cli.serving import run_until_stopped
 from sidecar.proxy.client.bridge import serve
 from sidecar.proxy.messages import raw
 from sidecar.settings.load import load
@@ -40,4 +40,4 @@ def command(config: Path, agent: str | None, server: str | None) -> None:
             raise click.UsageError(f"{source} holds a control character.")
         if value:
             identity[header] = raw(prefix + value)
-    run_until_stopped(warned(loaded.settings, serve(config, loaded, server, identity)))
+    run_until_stopped(serve(config, loaded, server, identity))

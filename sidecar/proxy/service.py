@@ -24,6 +24,7 @@ from sidecar.receipts.spool import Spool
 from sidecar.settings.errors import Fault
 from sidecar.settings.load import SettingsError
 from sidecar.settings.model import Loaded
+from sidecar.settings.stray import stray_patterns
 from sidecar.settings.watch import watch
 
 if TYPE_CHECKING:
@@ -111,6 +112,9 @@ class Service:
     def start(self, config: Config) -> None:
         usual = MAX_UNSHIPPED_BYTES if config.settings.collector else math.inf
         self.ledger.max_unshipped_bytes = config.settings.max_spool_bytes or usual
+        # A collector may yet connect the servers that a pattern names.
+        if config.settings.collector is None and (problem := stray_patterns(config.settings)):
+            log(logging.WARNING, "stray_patterns", detail=problem)
         config.start()
 
     async def upkeep(self) -> None:

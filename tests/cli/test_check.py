@@ -90,7 +90,9 @@ def test_restriction_that_misspells_its_server_is_reported_by_check_and_run(invo
     settings = settings_for(servers={"main": server}, policies=[pace])
     [(check, message)] = failures(invoke("check", "--json", settings=settings)).items()
     assert (check, message.partition(". ")[0]) == ("patterns", "No server can match `mian__write` in policy `pace`")
-    assert [entry["detail"] for entry in run_sidecar(settings).logged("stray_patterns")] == [message]
+    sidecar = run_sidecar(settings)
+    sidecar.reload(settings | {"drain_s": 3})
+    assert [entry["detail"] for entry in sidecar.logged("stray_patterns")] == [message, message]
 
 
 def test_providers_alone_are_enough(invoke):
