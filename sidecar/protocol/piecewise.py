@@ -4,6 +4,7 @@ msgspec splits the JSON without building it, and each piece gets the strict pars
 doubt raises ValueError, and is left to one strict parse of the whole body, which decides and names the fault.
 """
 
+import re
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ _MAX_DEPTH = 8
 
 _object = msgspec.json.Decoder(dict[str, Raw]).decode
 _array = msgspec.json.Decoder(list[Raw]).decode
+_OPENER = re.compile(rb'\s*([\[{"]?)')
 
 
 Inspect = Callable[[Any], None]
@@ -48,13 +50,32 @@ def _members(data: Raw) -> Generator[None, None, dict[str, Raw]]:
     return members
 
 
+def _past_runs(array: Raw, depth: int, inspect: Inspect) -> Generator[None, None, list[Raw]]:
+    """Check runs of items, and return the items that are left. Millions of small ones are too many to split.
+
+    A run is cut at a comma before what looks like the first item. It parses only if that comma is between two items.
+    """
+    items, start = memoryview(array)[1:-1], 0
+    opener = _OPENER.match(items[:PIECE_BYTES])
+    boundary = re.compile(rb",\s*" + re.escape(opener[1] if opener else b""))
+    while cut := boundary.search(items, start + PIECE_BYTES, start + 2 * PIECE_BYTES):
+        try:
+            run = _parse([items[start : cut.start()]], depth)
+        except ValueError:
+            break
+        inspect(run)
+        start = cut.start() + 1
+        yield
+    return _array(b"".join((b"[", items[start:], b"]")) if start else array)
+
+
 def _check(values: Iterable[Raw], depth: int, inspect: Inspect) -> Iterator[None]:
     piece: list[Raw] = []
     size = 0
     for value in values:
         if len(value) > PIECE_BYTES and depth < _MAX_DEPTH and (first := memoryview(value)[0]) in b"[{":
             if first == ord("["):
-                inner: Iterable[Raw] = _array(value)
+                inner: Iterable[Raw] = yield from _past_runs(value, depth + 1, inspect)
             else:
                 members = yield from _members(value)
                 inspect(dict.fromkeys(members))
@@ -70,7 +91,7 @@ def _check(values: Iterable[Raw], depth: int, inspect: Inspect) -> Iterator[None
     inspect(_parse(piece, depth))
 
 
-def _parse(values: list[Raw], depth: int) -> Any:
+def _parse(values: Iterable[Raw | memoryview], depth: int) -> Any:
     """As deep as they stand in the message, for the limit on nesting."""
     parsed = parse_json(piece := b"[" * depth + b",".join(values) + b"]" * depth, None)
     if overflows(piece):
