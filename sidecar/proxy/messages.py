@@ -84,8 +84,12 @@ def passing(
     dropped_prefixes: tuple[bytes, ...] = (),
 ) -> Headers:
     """The headers that go on to the next hop."""
-    names = tuple(fields if len(fields) == len(headers) else (name.lower() for name, _ in headers))
-    return list(compress(headers, _passes(names, fields.get(b"connection", b""), dropped, dropped_prefixes)))
+    if len(fields) == len(headers):
+        names, connection = tuple(fields), fields.get(b"connection", b"")
+    else:
+        names = tuple(name.lower() for name, _ in headers)
+        connection = b",".join(value for name, value in headers if name.lower() == b"connection")
+    return list(compress(headers, _passes(names, connection, dropped, dropped_prefixes)))
 
 
 @lru_cache(maxsize=64)  # A peer sends the same names each time.

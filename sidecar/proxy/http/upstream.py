@@ -20,6 +20,7 @@ from sidecar.policy.reasons import Reason
 from sidecar.proxy.errors import UpstreamFault, timed_out
 from sidecar.proxy.http.outbound import Egress
 from sidecar.proxy.http.wire import (
+    MAX_HEADER_BYTES,
     HttpProcessingError,
     HttpResponseParser,
     RawResponseMessage,
@@ -36,6 +37,8 @@ _CONNECT = aiohttp.ClientTimeout(connect=_CONNECT_S, ceil_threshold=2 * _CONNECT
 _IDLE_S = 4
 # A short JSON reply is of no use in parts. Read whole, it takes one write, and its loss can be explained.
 _WHOLE_BYTES = 64 * 1024
+# The parser bounds each field, but would take megabytes of them in all, and `passing` remembers their names.
+_MAX_HEAD_BYTES = 4 * MAX_HEADER_BYTES
 
 
 class _Idle(dict["_Connection", None]):
@@ -127,7 +130,7 @@ class _Connection(Wire):
 
     __slots__ = (
         *("_due", "_heard", "_idle", "_name", "_patience_s", "_payload", "_pool"),
-        *("_chunked", "_parser", "_reusable", "_timer", "_waiter"),
+        *("_chunked", "_head_bytes", "_parser", "_reusable", "_timer", "_waiter"),
     )
 
     def __init__(self, pool: Pool, idle: _Idle) -> None:
@@ -138,7 +141,7 @@ class _Connection(Wire):
         self._payload: StreamReader | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._heard, self._patience_s, self._due = 0.0, math.inf, math.inf
-        self._reusable, self._chunked = True, False
+        self._reusable, self._chunked, self._head_bytes = True, False, 0
 
     @property
     def is_open(self) -> bool:
@@ -151,7 +154,7 @@ class _Connection(Wire):
         self._reusable = with_body = outgoing.method != "HEAD"  # Some servers send a body all the same.
         if self._parser is None or not with_body:
             self._parser = self._reply_parser(with_body)
-        self._name, self._waiter = name, self._loop.create_future()
+        self._name, self._waiter, self._head_bytes = name, self._loop.create_future(), 0
         self._allow(outgoing.timeout_s or math.inf)
         outgoing.sent = True
         self.transport.write(data)
@@ -186,6 +189,10 @@ class _Connection(Wire):
                 self._reusable, self._chunked = self._reusable and not message.should_close, message.chunked
                 if not waiter.done():
                     waiter.set_result((message, payload))
+        if self._waiter is not None:
+            self._head_bytes += len(data)
+            if self._head_bytes > _MAX_HEAD_BYTES:
+                self.fail(f"sent more than {_MAX_HEAD_BYTES} bytes of headers")
         return None
 
     def resume_reading(self, resume_parser: bool = True) -> None:

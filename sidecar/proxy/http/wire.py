@@ -13,6 +13,7 @@ from aiohttp import EMPTY_PAYLOAD, StreamReader
 from aiohttp.connector import Connection
 from aiohttp.http import HttpRequestParser, HttpResponseParser, RawRequestMessage, RawResponseMessage
 from aiohttp.http_exceptions import HttpProcessingError, LineTooLong
+from aiohttp.http_parser import HttpResponseParserPy
 
 __all__ = ["HttpProcessingError", "HttpRequestParser", "HttpResponseParser", "RawRequestMessage", "RawResponseMessage"]
 
@@ -79,7 +80,8 @@ def is_past_limits(error: HttpProcessingError) -> bool:
 def is_between_messages(parser: HttpResponseParser) -> bool:
     """Told that nothing more will come, a parser shows what it has of a head. Otherwise it stays as it is."""
     try:
-        return parser.feed_eof() is None
+        # The parser in Python, which aiohttp uses where it has no extension, keeps quiet about a broken one.
+        return type(parser) is not HttpResponseParserPy and parser.feed_eof() is None
     except HttpProcessingError:
         return False
 
