@@ -1,9 +1,10 @@
 import compileall
 import signal
+from functools import cache
 
 import pytest
 
-from tests.collector.rig import Postgres
+from tests.collector.rig import Chain, Collector, Postgres
 from tests.harness import ROOT, Sidecar, preceded_by, settings_for
 from tests.wire import Server
 
@@ -11,13 +12,6 @@ from tests.wire import Server
 def pytest_configure():
     # Under PYTHONDONTWRITEBYTECODE, each of some hundred processes would compile the package anew.
     compileall.compile_dir(ROOT / "sidecar", quiet=2)
-
-
-@pytest.fixture(scope="session")
-def postgres():
-    server = Postgres()
-    yield server
-    server.remove()
 
 
 @pytest.fixture
@@ -53,3 +47,67 @@ def server():
 def sidecar(run_sidecar, server):
     """An enforcing sidecar before `server`, which allows `echo` and `read_*`."""
     return run_sidecar(settings_for(server.url, ["echo", "read_*"]))
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    server = Postgres()
+    yield server
+    server.remove()
+
+
+@pytest.fixture
+def dialect():
+    """The kind of database behind `collector` and `new_database`. Parametrize it to add "postgres"."""
+    return "sqlite"
+
+
+@pytest.fixture
+def new_database(dialect, request):
+    """Makes the `database` of a collector."""
+    return request.getfixturevalue("postgres").database if dialect == "postgres" else lambda: None
+
+
+@pytest.fixture(scope="session")
+def shared_collector(request, tmp_path_factory):
+    """Gives the one collector for a dialect and arguments, which starts at its first use."""
+
+    @cache
+    def shared(dialect, *arguments):
+        database = request.getfixturevalue("postgres").database() if dialect == "postgres" else None
+        collector = Collector(tmp_path_factory.mktemp("collector"), *arguments, database=database).launch()
+        request.addfinalizer(collector.kill)
+        return collector.ready()
+
+    return shared
+
+
+@pytest.fixture
+def collector(shared_collector, dialect):
+    """One that tests share, each with tenants of its own. A test that stops one uses `make_collector`."""
+    return shared_collector(dialect)
+
+
+@pytest.fixture
+def make_collector(tmp_path):
+    """Makes collectors, not yet started, that are killed when the test ends."""
+    made = []
+
+    def make(*arguments, **options):
+        made.append(Collector(tmp_path / f"collector{len(made)}", *arguments, **options))
+        return made[-1]
+
+    yield make
+    for each in made:
+        if each.process:
+            each.kill()
+
+
+@pytest.fixture
+def admin(collector):
+    return collector.tenant()
+
+
+@pytest.fixture
+def chain(admin):
+    return Chain(admin.role("sidecar")).enrol()

@@ -7,7 +7,6 @@ import pytest
 from click.testing import CliRunner
 
 from sidecar.cli.main import main
-from tests.collector.rig import Chain, Collector
 
 
 @pytest.fixture
@@ -39,22 +38,10 @@ def golden(tmp_path):
     return golden
 
 
-@pytest.fixture(scope="session")
-def shared_collector(tmp_path_factory):
-    collector = Collector(tmp_path_factory.mktemp("collector")).start()
-    yield collector
-    collector.kill()
-
-
 @pytest.fixture
-def admin(shared_collector, monkeypatch):
+def admin(admin, monkeypatch):
     """The admin of a new tenant, as whom commands run."""
-    admin = shared_collector.tenant().role("admin")
+    admin = admin.role("admin")
     monkeypatch.setenv("SIDECAR_COLLECTOR", admin.url)
     monkeypatch.setenv("SIDECAR_TOKEN", admin.token)
     return admin
-
-
-@pytest.fixture
-def chain(admin):
-    return Chain(admin.role("sidecar")).enrol()

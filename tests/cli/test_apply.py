@@ -76,7 +76,7 @@ def test_missing_secret_is_named_and_nothing_is_stored(apply, admin):
     assert "servers.main.credential.env: the variable `NOT_SET` is not set" in result.stderr
 
 
-def test_introspection_secret_reaches_only_sidecars(apply, admin, shared_collector, monkeypatch):
+def test_introspection_secret_reaches_only_sidecars(apply, admin, collector, monkeypatch):
     asking = {"client_id": "gateway", "client_secret": {"env": "IDP"}}
     oidc, pods = {"issuer": "https://idp.example.com", "introspection": asking}, admin.role("sidecar")
     for secret in ("idp-secret-1", "idp-secret-2"):
@@ -86,7 +86,7 @@ def test_introspection_secret_reaches_only_sidecars(apply, admin, shared_collect
         assert loaded.secrets[loaded.settings.oidc.introspection.client_secret] == secret
     assert "(replaced)" in said
     document = admin.get("registry")["document"]
-    stored = b"".join(file.read_bytes() for file in shared_collector.state.glob("collector.db*"))
+    stored = b"".join(file.read_bytes() for file in collector.state.glob("collector.db*"))
     assert b"idp-secret" not in f"{said}{admin.get('registry')}{admin.lines()}".encode() + stored
 
     admin.put("registry", {"document": document | {"mode": "enforced"}})

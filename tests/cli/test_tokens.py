@@ -44,10 +44,10 @@ def test_tenant_is_needed_only_among_several(invoke, admin, monkeypatch):
         ("SIDECAR_TOKEN", "sct_wrong", "unknown or revoked"),
     ],
 )
-def test_wrong_variables_give_one_line(invoke, admin, shared_collector, monkeypatch, name, value, said):
+def test_wrong_variables_give_one_line(invoke, admin, collector, monkeypatch, name, value, said):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        monkeypatch.setenv(name, value.format(closed=closed.getsockname()[1], admin_url=shared_collector.admin_url))
+        monkeypatch.setenv(name, value.format(closed=closed.getsockname()[1], admin_url=collector.admin_url))
         result = invoke("tokens", "list")
     assert (result.exit_code, result.stdout, result.stderr.count("\n")) == (2, "", 1)
     assert said in result.stderr

@@ -29,6 +29,7 @@ from tests.interop.outside import output_of, unavailable
 
 ADMIN_TOKEN = "sct_test-token-of-the-first-admin"
 MASTER_KEY = "test-master-key-that-replicas-share"
+DIALECTS = ("sqlite", "postgres")
 POLICY = b'{"mode":"permissive"}'
 POLICY_DIGEST = hashlib.sha256(POLICY).hexdigest()
 OPENAPI = json.loads((harness.ROOT / "sidecar/collector/api/openapi.json").read_text())

@@ -65,7 +65,7 @@ def test_a_copy_of_the_cookie_ends_at_signing_out(browser):
     assert browser.get("").path.startswith("/console/sign-in")
 
 
-@pytest.mark.parametrize("collector", ["postgres"], indirect=True)
+@pytest.mark.parametrize("dialect", ["postgres"])
 def test_a_login_works_on_every_replica(collector, make_collector, browser):
     second = make_collector(database=collector.database).start()
     page, browser.url = browser.get(""), second.url
@@ -103,7 +103,10 @@ def test_every_form_needs_its_token_and_the_consoles_origin(browser, admin):
     assert browser.send("POST", "/console/sign-in", {"token": admin.token}, Origin="null").status == 403
 
 
-def test_wrong_tokens_and_codes_leave_nothing_behind(collector, admin):
+def test_wrong_tokens_and_codes_leave_nothing_behind(make_collector):
+    collector = make_collector().start()  # In a shared one, other tests' approvals expire between the counts.
+    admin = collector.tenant().role("admin")
+
     def guess(word):
         stranger = Browser(admin.url)
         assert stranger.send("POST", "/console/sign-in", {"token": word}).status == 401

@@ -5,8 +5,10 @@ import time
 from collections import Counter
 from contextlib import closing
 
+import pytest
+
 from sidecar.receipts.format import timestamp
-from tests.console.conftest import on_both_databases
+from tests.collector.rig import DIALECTS
 from tests.console.traffic import deny, settle
 
 
@@ -14,7 +16,7 @@ def figure(page, title):
     return int(re.search(rf"<span>{title}</span><b>([\d,]+)", page.source)[1].replace(",", ""))
 
 
-@on_both_databases
+@pytest.mark.parametrize("dialect", DIALECTS)
 def test_figures_equal_the_calls_however_they_arrive_change_and_are_pruned(admin, chain, browser):
     chance, ids = random.Random(1), [f"call-{number}" for number in range(60)]
     for _ in range(300):
@@ -54,7 +56,7 @@ def test_figures_equal_the_calls_however_they_arrive_change_and_are_pruned(admin
         assert figure(browser.get("organization", mode="enforced"), "Past calls") == len(calls)
 
 
-@on_both_databases
+@pytest.mark.parametrize("dialect", DIALECTS)
 def test_last_call_and_p95_come_from_outcomes(chain, browser):
     for number in range(1, 101):
         settle(chain, chain.decide(), duration_us=number * 10_000)
@@ -70,7 +72,7 @@ def test_last_call_and_p95_come_from_outcomes(chain, browser):
     assert re.search("main Not connected here LAST CALL Failed.*quiet Not connected here LAST CALL None yet", text)
 
 
-@on_both_databases
+@pytest.mark.parametrize("dialect", DIALECTS)
 def test_unknown_tokens_and_cost_never_show_as_nothing(chain, browser):
     def ask(agent, sent, cost):
         call = chain.decide(kind="model_call", agent=agent, session_id=agent, model="large")
@@ -103,7 +105,7 @@ def test_unknown_tokens_and_cost_never_show_as_nothing(chain, browser):
     assert session.row("echo") and "1,000 in 1,000 out 2.50" in session.row("large")
 
 
-@on_both_databases
+@pytest.mark.parametrize("dialect", DIALECTS)
 def test_search_and_paging_miss_nothing(chain, browser):
     for number in range(60):
         chain.call(model=f"Read_{number}", session_id=f"task-{number}")

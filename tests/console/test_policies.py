@@ -14,6 +14,7 @@ from sidecar.policy.decide import Policy
 from sidecar.policy.document import Document
 from sidecar.policy.replay import replay
 from tests.console.browser import Browser
+from tests.console.editor import save, text_of
 from tests.console.traffic import DOCUMENT, deny
 
 RULE = {"name": "no-main", "type": "rule", "when": 'args.branch == "main"', "effect": "deny"}
@@ -21,15 +22,6 @@ RULE = {"name": "no-main", "type": "rule", "when": 'args.branch == "main"', "eff
 
 def allowing(name, *tools, **filters):
     return {"name": name, "type": "tool_allowlist", "allowed_tools": list(tools), **filters}
-
-
-def text_of(page):
-    return page.form("policies")[1]["text"]
-
-
-def save(browser, page):
-    digest = next(given["value"] for _, given in page.tags if given.get("id") == "save")
-    return browser.submit(page, "policies", reviewed=digest)
 
 
 @pytest.fixture

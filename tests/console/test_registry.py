@@ -13,10 +13,9 @@ from sidecar.collector.service import running
 from sidecar.collector.startup import Options
 from sidecar.console.app import mount
 from sidecar.receipts.shipping import ConnectedServer, RegistryUpdate
-from tests.collector.rig import ADMIN_TOKEN, Client
+from tests.collector.rig import ADMIN_TOKEN, DIALECTS, Client
 from tests.console.browser import Browser
-from tests.console.conftest import on_both_databases
-from tests.console.test_policies import save, text_of
+from tests.console.editor import save, text_of
 from tests.console.traffic import DOCUMENT
 
 
@@ -79,7 +78,7 @@ def test_tokens_are_for_admins_only(admin, browser):
     assert "sct_" not in browser.get("organization").source
 
 
-@on_both_databases
+@pytest.mark.parametrize("dialect", DIALECTS)
 def test_inbox_is_oldest_first_and_decides_as_the_approver(admin, chain):
     def ask(number):
         call = {"caller": {"key": f"key-{number}"}, "agent": None, "server": "a", "tool": "pay", "digest": "a" * 64}

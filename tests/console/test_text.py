@@ -4,8 +4,8 @@ import re
 import pytest
 
 from sidecar.console.text import money, share, visible
+from tests.collector.rig import DIALECTS
 from tests.console.browser import Browser
-from tests.console.conftest import on_both_databases
 from tests.console.traffic import DOCUMENT, deny, settle
 
 HOSTILE = "\"'><script x=`1`>{{7*7}}</textarea></title>\u202e\u200b\U000e0041\x1b\0 &amp; ../?#"
@@ -24,7 +24,7 @@ def is_clean(page):
     return True
 
 
-@on_both_databases
+@pytest.mark.parametrize("dialect", DIALECTS)
 def test_what_agents_write_stays_visible_text_on_every_page(admin, chain, browser):
     admin.put("registry", {"document": DOCUMENT})
     names = dict.fromkeys(("provider", "model", "session_id"), HOSTILE)
@@ -59,7 +59,7 @@ def test_empty_pages_say_what_to_do_next(admin):
         assert 'empty"' in page.source or "Preview permissive" in page.text, page.path
 
 
-@on_both_databases
+@pytest.mark.parametrize("dialect", DIALECTS)
 def test_no_address_makes_a_page_fail(browser):
     parameters = {
         "": "period saved",

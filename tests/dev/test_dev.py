@@ -14,7 +14,7 @@ from sidecar.dev import example_server
 from sidecar.dev.terminal import event
 from sidecar.receipts.verifier import verify_path
 from tests import wire
-from tests.console.test_policies import save
+from tests.console.editor import save
 from tests.harness import wait_for
 
 SECRET = "token-of-the-hosted-server"

@@ -4,12 +4,12 @@ import pytest
 
 from tests.harness import HEADERS
 from tests.interop.clients import CLIENTS, call
-from tests.proxy.test_approvals import Office, collectors, endings, held  # noqa: F401
+from tests.proxy.office import Office, endings, held
 
 
 @pytest.mark.parametrize("client", CLIENTS, ids=str)
-def test_client_with_default_settings_is_held_and_then_succeeds(run_sidecar, sdk_server, collectors, tmp_path, client):  # noqa: F811
-    office = Office(collectors[0], tmp_path)
+def test_client_with_default_settings_is_held_and_then_succeeds(run_sidecar, sdk_server, collector, tmp_path, client):
+    office = Office(collector, tmp_path)
     sidecar = run_sidecar(office.settings(sdk_server))
     with ThreadPoolExecutor(1) as pool:
         running = pool.submit(client.run, call("test_simple_text"), url=sidecar.url, headers=HEADERS)

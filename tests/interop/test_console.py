@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.collector.conftest import make_collector  # noqa: F401
 from tests.collector.rig import ADMIN_TOKEN, Chain
 from tests.harness import cli, wait_for
 from tests.interop.outside import require
@@ -18,7 +17,7 @@ expect.set_options(timeout=30_000)
 
 
 @pytest.fixture
-def collector(make_collector):  # noqa: F811
+def collector(make_collector):
     return make_collector().start()
 
 

@@ -3,7 +3,7 @@
 import queue
 
 from tests.harness import wait_for
-from tests.wire import END, SSE, chunk, event, response, result
+from tests.wire import END, SSE, begin, chunk, event, next_event, response, result
 
 TOOLS = [{"name": "echo", "inputSchema": {"type": "object"}}]
 ACCEPTED = response(status=202)
@@ -75,3 +75,15 @@ class Legacy(Scripted):
         if {"id", "method"} <= seen.json.keys():
             self.push(self.answer(seen.json))
         return ACCEPTED
+
+
+def open_legacy_stream(url, server, address="/messages/?session_id=a%20b"):
+    """Open a stream. Return it, the address that it names, and a function that makes the server send on it."""
+    opening = SSE + chunk(b"event: endpoint\r\ndata: %b\r\n\r\n" % address.encode())
+    server.script = lambda seen: (
+        opening if seen.line.startswith("GET") else response(b"Accepted", 202, (), "text/plain")
+    )
+    stream = begin(url).getresponse()
+    named = next_event(stream)
+    theirs = server.seen[-1].socket
+    return stream, named, lambda data: theirs.sendall(chunk(data))

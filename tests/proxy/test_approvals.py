@@ -10,66 +10,24 @@ from urllib.parse import urljoin
 import pytest
 
 from sidecar.receipts.approvals import MAX_SHOWN_CHARS
-from tests.collector.rig import Collector
-from tests.harness import COMMAND, HEADERS, KEY, OTHER_HEADERS, cli, settings_for, wait_for
+from tests.harness import COMMAND, HEADERS, KEY, OTHER_HEADERS, settings_for, wait_for
 from tests.judge.models import says
-from tests.proxy.test_legacy import connect
+from tests.proxy.office import ASK, Office, endings, held
+from tests.proxy.scripted import open_legacy_stream
 from tests.wire import Server, answer, begin, call, event, next_event, response, result, rpc, send
 
-ASK = {"name": "ask", "type": "rule", "tools": ["pay", "test_*"], "when": "true", "effect": "escalate"}
 PACE = {"name": "pace", "type": "rate_limit", "calls": 1, "per_s": 3600}
 
 
-class Office:
-    """A tenant with the approver `alice`, who holds the key `ops`."""
-
-    def __init__(self, collector, folder):
-        self.collector, self.admin, self.token = collector, collector.tenant(), folder / "token"
-        self.token.write_text(self.admin.role("sidecar").token)
-        token = self.admin.post("tokens", {"name": "alice", "role": "approver", "keys": ["ops"]})["token"]
-        self.alice = collector.client(self.admin.tenant, token)
-
-    def settings(self, url, *policies, **more):
-        link = {"url": self.collector.url, "token": {"file": str(self.token)}}
-        settings = settings_for(url, collector=link, tenant=self.admin.tenant, **more)
-        return settings | {"policies": [*settings["policies"], *(policies or [ASK])]}
-
-    def pending(self):
-        return wait_for(lambda: self.alice.get("approvals"))[0]["id"]
-
-    def approve(self, approval=None):
-        return self.alice.post(f"approvals/{approval or self.pending()}/approve", {})["id"]
-
-    def state(self, approval):
-        return self.alice.get(f"approvals/{approval}")["state"]
-
-    def cli(self, *arguments):
-        return cli(
-            *arguments, env=os.environ | {"SIDECAR_COLLECTOR": self.collector.url, "SIDECAR_TOKEN": self.alice.token}
-        )
-
-
-@pytest.fixture(scope="module")
-def collectors(tmp_path_factory):
-    """One that holds calls as usual, and one that hardly does."""
-    both = [Collector(tmp_path_factory.mktemp("collector"), *more) for more in ((), ("--approval-hold-s", "0.01"))]
-    yield [each.ready() for each in [each.launch() for each in both]]
-    for each in both:
-        each.kill()
+@pytest.fixture
+def office(collector, tmp_path):
+    return Office(collector, tmp_path)
 
 
 @pytest.fixture
-def office(collectors, tmp_path):
-    return Office(collectors[0], tmp_path)
-
-
-@pytest.fixture
-def hasty(collectors, tmp_path):
-    return Office(collectors[1], tmp_path)
-
-
-def held(sidecar, count):
-    wait_for(lambda: f"sidecar_held_calls {count}.0" in sidecar.metrics())
+def hasty(shared_collector, tmp_path):
+    """One whose collector hardly holds a call."""
+    return Office(shared_collector("sqlite", "--approval-hold-s", "0.01"), tmp_path)
 
 
 def reply_to(connection):
@@ -83,15 +41,6 @@ def reason_of(connection):
 
 def ran(server):
     return [seen.json for seen in server.seen if b"tools/call" in seen.body]
-
-
-def endings(sidecar, count):
-    """The reason of each call's second decision."""
-    calls = {}
-    for receipt in sidecar.receipts("decision", 2 * count):
-        calls.setdefault(receipt["call"], []).append(receipt)
-    assert all(first["reason"] == "APPROVAL_REQUIRED" for first, _ in calls.values())
-    return [last["reason"] for _, last in calls.values()]
 
 
 def test_held_call_runs_when_a_person_approves(run_sidecar, office, server, tmp_path):
@@ -233,7 +182,7 @@ def test_late_approval_runs_no_call_whose_caller_has_gone(run_sidecar, office, s
 
 def test_legacy_stream_waits_and_its_post_does_not(run_sidecar, office, server):
     sidecar = run_sidecar(office.settings(server.url))
-    stream, named, emit = connect(sidecar.url, server)
+    stream, named, emit = open_legacy_stream(sidecar.url, server)
     url = urljoin(sidecar.url, named)
 
     def hold(number):
@@ -255,7 +204,7 @@ def test_legacy_stream_waits_and_its_post_does_not(run_sidecar, office, server):
     hold(5)
     stream.close()
     endings(sidecar, 5)
-    _stream, named, _ = connect(sidecar.url, server)
+    _stream, named, _ = open_legacy_stream(sidecar.url, server)
     url = urljoin(sidecar.url, named)
     hold(6)
     assert sidecar.stop() == 0
@@ -330,10 +279,9 @@ def test_continuation_is_not_for_another_anonymous_caller(run_sidecar, hasty, se
 
 
 def test_hold_outlasts_a_restart_but_no_queue_and_no_valid_approval_mean_no_call(
-    run_sidecar, server, tmp_path, request
+    run_sidecar, server, tmp_path, make_collector
 ):
-    collector = Collector(tmp_path / "collector").start()
-    request.addfinalizer(collector.kill)
+    collector = make_collector().start()
     office = Office(collector, tmp_path)
     sidecar = run_sidecar(office.settings(server.url))
     waiting = begin(sidecar.url, call("pay"))
