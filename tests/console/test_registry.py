@@ -66,6 +66,34 @@ def test_a_credential_reaches_its_sidecars_and_no_page(admin, chain, browser):
     assert received() == {}
 
 
+def test_a_credential_goes_over_plain_http_to_a_public_host_only_with_the_box_ticked(admin, chain, browser):
+    """Only the setting is stored: the collector never calls a connected server, and no sidecar runs here."""
+
+    def received():
+        return chain.client.get("config")["servers"]
+
+    blank = browser.get("servers")
+    assert "Allow plain HTTP to a public host" in blank.text and "allow_plain_http" not in blank.form("connect")[1]
+    assert ("input", {"type": "checkbox", "name": "allow_plain_http", "value": "1"}) in blank.tags
+    fields = {"name": "hub", "url": "http://hub.example.com/mcp", "credential": "canary", "share_with": "*"}
+    refused = browser.submit(blank, "connect", **fields)
+    assert (refused.status, "would send a secret in clear" in refused.text, received()) == (400, True, {})
+
+    assert "Saved" in browser.submit(refused, "connect", **fields, allow_plain_http="1").text
+    assert admin.get("registry")["servers"]["hub"]["allow_plain_http"] and received()["hub"]["allow_plain_http"]
+
+    action, ticked = browser.get("servers", name="hub").form("connect[?].*")
+    assert ticked["allow_plain_http"] == "1"
+    unticked = {name: value for name, value in ticked.items() if name != "allow_plain_http"}
+    refused = browser.send("POST", action, unticked)
+    assert (refused.status, "would send a secret in clear" in refused.text) == (400, True)
+    assert received()["hub"]["allow_plain_http"] and "canary" not in refused.source
+
+    secure = {"url": "https://hub.example.com/mcp", "credential": "canary"}
+    assert browser.send("POST", action, unticked | secure).status == 303
+    assert not received()["hub"].get("allow_plain_http")
+
+
 def test_tokens_are_for_admins_only(admin, browser):
     page = browser.submit(browser.get("organization"), "tokens", name="ann", role="auditor")
     auditor = Browser(admin.url, admin.tenant)
