@@ -1,4 +1,5 @@
 import compileall
+import gc
 import signal
 from functools import cache
 
@@ -6,12 +7,24 @@ import pytest
 
 from tests.collector.rig import Chain, Collector, Postgres
 from tests.harness import ROOT, Sidecar, preceded_by, settings_for
+from tests.tls import Authority
 from tests.wire import Server
 
 
 def pytest_configure():
     # Under PYTHONDONTWRITEBYTECODE, each of some hundred processes would compile the package anew.
     compileall.compile_dir(ROOT / "sidecar", quiet=2)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    # The SDKs that tests import make many objects that live for ever. Walking them again and again takes seconds.
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture
@@ -37,10 +50,25 @@ def quick_reloads(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def server():
-    server = Server()
-    yield server
-    server.stop()
+def authority(tmp_path):
+    return Authority(tmp_path)
+
+
+@pytest.fixture
+def make_server(request):
+    """Starts scripted servers that are stopped when the test ends."""
+
+    def make(*arguments, **options):
+        server = Server(*arguments, **options)
+        request.addfinalizer(server.stop)
+        return server
+
+    return make
+
+
+@pytest.fixture
+def server(make_server):
+    return make_server()
 
 
 @pytest.fixture

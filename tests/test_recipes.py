@@ -1,26 +1,17 @@
 """Runs the policies of docs/recipes.md as the page has them."""
 
 import json
-import re
 import time
 
-from ruamel.yaml import YAML
-
-from tests.harness import ROOT, settings_for
 from tests.identity.issuer import ISSUER, jwk, mint
+from tests.recipes import recipe
 from tests.wire import call, send
 
-PAGE = (ROOT / "docs/recipes.md").read_text()
 GITHUB_READS = """get_file_contents get_commit get_label list_commits list_label list_notifications search_code
     issue_read pull_request_read actions_get actions_list projects_get projects_list"""
 GITHUB_WRITES = """mark_all_notifications_read dismiss_notification push_files create_or_update_file delete_file
     merge_pull_request pull_request_review_write sub_issue_write label_write projects_write actions_run_trigger
     fork_repository star_repository request_copilot_review update_pull_request_branch"""
-
-
-def recipe(title, servers, folder="/srv/notes", **more):
-    text = re.search(rf"^## {title}\n.*?```yaml\n(.*?)```", PAGE, re.DOTALL | re.MULTILINE)[1]
-    return settings_for(servers=servers, **more) | YAML(typ="safe").load(text.replace("/srv/notes", folder))
 
 
 def reason(sidecar, server, tool, *headers, **arguments):

@@ -70,7 +70,8 @@ class Server(socketserver.ThreadingTCPServer):
         super().__init__(("127.0.0.1", port), _Handler)
         self.script, self.seen, self.connections, self.tls = answer, [], set(), tls
         self.port = self.server_address[1]
-        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}/mcp"
+        self.base = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
+        self.url = f"{self.base}/mcp"
         threading.Thread(target=self.serve_forever, args=(0.01,), daemon=True).start()
 
     def drop_connections(self):

@@ -1,37 +1,25 @@
 import json
 import socket
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import pytest
 
+from tests import wire
 from tests.harness import settings_for
 
 
-class TwoTools(BaseHTTPRequestHandler):
-    def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        result = {"protocolVersion": "2025-11-25", "tools": [{"name": "read"}, {"name": "write"}]}
-        body = json.dumps({"jsonrpc": "2.0", "id": request.get("id"), "result": result}).encode()
-        self.send_response(200 if self.headers["Authorization"] == "Bearer right-token" else 401)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *_):
-        """Keep the access log out of the command's output."""
+def two_tools(seen):
+    listed = wire.result(seen.json.get("id"), protocolVersion="2025-11-25", tools=[{"name": "read"}, {"name": "write"}])
+    return wire.response(listed, 200 if seen.header("Authorization") == "Bearer right-token" else 401)
 
 
 @pytest.fixture
-def server(monkeypatch):
+def server(server, monkeypatch):
+    """The settings of a server that wants a credential."""
     monkeypatch.setenv("RIGHT", "right-token")
     monkeypatch.setenv("WRONG", "wrong-token")
-    with ThreadingHTTPServer(("127.0.0.1", 0), TwoTools) as httpd:
-        threading.Thread(target=httpd.serve_forever, args=(0.01,)).start()
-        yield {"url": f"http://127.0.0.1:{httpd.server_port}/mcp", "credential": {"env": "RIGHT"}}
-        httpd.shutdown()
+    server.script = two_tools
+    return {"url": server.url, "credential": {"env": "RIGHT"}}
 
 
 def failures(result):
@@ -85,6 +73,7 @@ def test_collector_is_asked_and_what_it_supplies_is_not_missed(invoke, admin, mo
     assert list(failures(invoke("check", "--json"))) == ["collector"]
 
 
+@pytest.mark.usefixtures("quick_reloads")
 def test_restriction_that_misspells_its_server_is_reported_by_check_and_run(invoke, run_sidecar, server):
     pace = {"name": "pace", "type": "rate_limit", "calls": 1, "per_s": 1, "tools": ["mian__write", "m*__a__b", "read"]}
     settings = settings_for(servers={"main": server}, policies=[pace])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.collector.rig import Chain, Collector
+from tests.collector.rig import Chain
 from tests.harness import COMMAND, wait_for
 from tests.wire import call, send
 
@@ -107,8 +107,8 @@ def test_bad_input_exits_2(invoke, arguments):
     assert (result.exit_code, result.stdout) == (2, "")
 
 
-def test_tail_misses_nothing_across_a_restart_and_ends_when_revoked(tmp_path):
-    collector, out, err = Collector(tmp_path / "collector").start(), tmp_path / "out", tmp_path / "err"
+def test_tail_misses_nothing_across_a_restart_and_ends_when_revoked(make_collector, tmp_path):
+    collector, out, err = make_collector().start(), tmp_path / "out", tmp_path / "err"
     admin = collector.tenant()
     chain = Chain(admin.role("sidecar")).enrol()
     chain.call(model="before")
@@ -130,6 +130,5 @@ def test_tail_misses_nothing_across_a_restart_and_ends_when_revoked(tmp_path):
         assert tail.wait(30) == 2
     finally:
         tail.kill()
-        collector.kill()
     assert [json.loads(line)["tool"] for line in out.read_text().splitlines()] == ["one", "two"]
     assert err.read_text().endswith("unknown or revoked. Ask an admin for a new one.\n")

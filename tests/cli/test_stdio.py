@@ -11,11 +11,11 @@ from mcp import Client, MCPError, StdioServerParameters
 
 from tests.harness import COMMAND, KEY, Sidecar, cli, settings_for, wait_for
 from tests.proxy.scripted import Legacy, Sessions, Stateless
+from tests.proxy.stdio.talk import META
 from tests.wire import END, SSE, call, chunk, event, hang, outcome_of, response, result, rpc
 
 INITIALIZE = rpc("initialize", "hello", protocolVersion="2025-11-25", capabilities={})
 INITIALIZED = rpc("notifications/initialized", None)
-META = {"io.modelcontextprotocol/protocolVersion": "2026-07-28", "io.modelcontextprotocol/clientCapabilities": {}}
 
 
 def line(message):

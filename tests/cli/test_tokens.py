@@ -6,9 +6,8 @@ import re
 import socket
 
 import pytest
-import trustme
 
-from tests.collector.rig import ADMIN_TOKEN, Client, Collector
+from tests.collector.rig import ADMIN_TOKEN, Client
 from tests.harness import cli
 
 
@@ -60,16 +59,10 @@ def test_server_code_is_not_imported(admin):
     assert not re.search(r"^import '(sidecar\.collector|sqlalchemy)", result.stderr, re.MULTILINE)
 
 
-def test_private_authority_is_trusted_through_the_usual_variable(invoke, tmp_path, monkeypatch):
-    authority = trustme.CA()
-    authority.cert_pem.write_to_path("authority.pem")
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path("server.pem")
-    collector = Collector(tmp_path / "collector", "--tls-cert", "server.pem", "--tls-key", "server.pem").start()
-    try:
-        monkeypatch.setenv("SIDECAR_COLLECTOR", collector.url)
-        monkeypatch.setenv("SIDECAR_TOKEN", ADMIN_TOKEN)
-        assert "SSL_CERT_FILE" in invoke("tokens", "list").stderr
-        monkeypatch.setenv("SSL_CERT_FILE", "authority.pem")
-        assert "no tenant yet" in invoke("tokens", "list").stderr
-    finally:
-        collector.kill()
+def test_private_authority_is_trusted_through_the_usual_variable(invoke, make_collector, authority, monkeypatch):
+    collector = make_collector("--tls-cert", authority.issued, "--tls-key", authority.issued).start()
+    monkeypatch.setenv("SIDECAR_COLLECTOR", collector.url)
+    monkeypatch.setenv("SIDECAR_TOKEN", ADMIN_TOKEN)
+    assert "SSL_CERT_FILE" in invoke("tokens", "list").stderr
+    monkeypatch.setenv("SSL_CERT_FILE", str(authority.file))
+    assert "no tenant yet" in invoke("tokens", "list").stderr

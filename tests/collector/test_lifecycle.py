@@ -3,14 +3,12 @@ import hashlib
 import shutil
 import signal
 import sqlite3
-import ssl
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
 import pytest
-import trustme
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 
@@ -38,15 +36,13 @@ def in_process(work=None, **options):
     return asyncio.run(main())
 
 
-def test_first_start_needs_no_set_up_and_serves_tls(make_collector, tmp_path):
-    authority, pem = trustme.CA(), tmp_path / "server.pem"
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+def test_first_start_needs_no_set_up_and_serves_tls(make_collector, authority):
+    pem = authority.issued
     collector = make_collector("--tls-cert", pem, "--tls-key", pem, env={"SIDECAR_ADMIN_TOKEN": None}).start()
     token = (collector.state / "admin.token").read_text().strip()
-    authority.configure_trust(context := ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))
 
     request = urllib.request.Request(f"{collector.url}/v1/whoami", headers={"Authorization": f"Bearer {token}"})
-    with urllib.request.urlopen(request, timeout=10, context=context) as reply:
+    with urllib.request.urlopen(request, timeout=10, context=authority.client_context) as reply:
         assert b'"spans_tenants":true' in reply.read()
 
     assert {file.stat().st_mode & 0o077 for file in collector.state.iterdir()} == {0}

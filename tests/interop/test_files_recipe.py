@@ -7,7 +7,7 @@ import pytest
 from tests.harness import HEADERS
 from tests.interop.clients import LIST, Client, call, python
 from tests.interop.outside import node_modules
-from tests.test_recipes import PAGE, recipe
+from tests.recipes import PAGE, recipe
 
 # Every other argument that can hold text is taken for a path, so that a new one fails until the recipe covers it.
 NOT_PATHS = {"content": "new", "edits": [], "pattern": "../**", "excludePatterns": [], "sortBy": "name"}

@@ -4,16 +4,14 @@ import pytest
 
 from tests.harness import ROOT
 from tests.judge.models import says
-from tests.wire import Server
 
 
 @pytest.fixture
-def model():
+def model(make_server):
     """A System One server that allows everything."""
-    server = Server()
-    server.base, server.script = server.url.removesuffix("/mcp"), lambda _: says()
-    yield server
-    server.stop()
+    server = make_server()
+    server.script = lambda _: says()
+    return server
 
 
 @pytest.fixture

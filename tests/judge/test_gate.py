@@ -29,7 +29,7 @@ def held(model):
 
 
 def test_the_judge_sees_redacted_arguments_and_the_receipt_holds_its_answer(run_sidecar, server, model):
-    elsewhere = server.url.removesuffix("/mcp")
+    elsewhere = server.base
     variables = {"TYPESAFE_BASE_URL": elsewhere, "TYPESAFE_API_KEY": "cloud-key", "TYPESAFE_LOG_LEVEL": "debug"}
     env = os.environ | variables | {"http_proxy": elsewhere, "no_proxy": ""}
     sidecar = run_sidecar(judged(server, model, policy=JUDGE | {"context": "Drafts end in .md."}), env=env)
@@ -200,6 +200,7 @@ def test_a_call_that_is_cancelled_before_the_judge_does_not_run(run_sidecar, ser
     assert sorted(receipt["decision"] for receipt in sidecar.receipts("decision", 2)) == ["allow", "deny"]
 
 
+@pytest.mark.usefixtures("quick_reloads")
 def test_what_changed_during_the_wait_decides(run_sidecar, server, model):
     release = held(model)
     settings = judged(server, model, {"name": "once", "type": "rate_limit", "calls": 1, "per_s": 600})
@@ -230,7 +231,7 @@ def test_calls_that_wait_together_cannot_evade_a_rule_on_history(run_sidecar, se
 
 def test_a_remote_judge_is_reached_through_its_own_proxy_with_its_key(run_sidecar, server, model):
     remote = {"url": "http://judge.invalid", "allow_remote": True, "proxy": model.base, "api_key": {"env": "KEY"}}
-    settings = judged(server, model, **remote) | {"outbound": {"proxy": server.url.removesuffix("/mcp")}}
+    settings = judged(server, model, **remote) | {"outbound": {"proxy": server.base}}
     sidecar = run_sidecar(settings, env=os.environ | {"KEY": "k1"})
     assert "result" in send(sidecar.url, call("delete")).json
     [asked] = model.seen

@@ -14,7 +14,7 @@ from tests.harness import COMMAND, HEADERS, KEY, OTHER_HEADERS, settings_for, wa
 from tests.judge.models import says
 from tests.proxy.office import ASK, Office, endings, held
 from tests.proxy.scripted import open_legacy_stream
-from tests.wire import Server, answer, begin, call, event, next_event, response, result, rpc, send
+from tests.wire import answer, begin, call, event, next_event, response, result, rpc, send
 
 PACE = {"name": "pace", "type": "rate_limit", "calls": 1, "per_s": 3600}
 
@@ -294,8 +294,8 @@ def test_hold_outlasts_a_restart_but_no_queue_and_no_valid_approval_mean_no_call
     assert reason_of(waiting) == "APPROVAL_EXPIRED" and not server.seen
 
 
-def test_lost_reply_to_spending_an_approval_runs_the_call_once(run_sidecar, hasty, server, request):
-    request.addfinalizer((between := Server()).stop)
+def test_lost_reply_to_spending_an_approval_runs_the_call_once(run_sidecar, hasty, server, make_server):
+    between = make_server()
     lost = []
 
     def pass_on(seen):
@@ -310,7 +310,7 @@ def test_lost_reply_to_spending_an_approval_runs_the_call_once(run_sidecar, hast
 
     between.script = pass_on
     settings = hasty.settings(server.url)
-    settings["collector"]["url"] = between.url.removesuffix("/mcp")
+    settings["collector"]["url"] = between.base
     sidecar = run_sidecar(settings)
     send(sidecar.url, call("pay"))
     hasty.approve()
@@ -318,11 +318,11 @@ def test_lost_reply_to_spending_an_approval_runs_the_call_once(run_sidecar, hast
     assert (lost, len(server.seen)) == ([True], 1)
 
 
-def test_call_that_a_judge_escalates_is_judged_and_counted_once(run_sidecar, hasty, server, request):
-    request.addfinalizer((model := Server()).stop)
+def test_call_that_a_judge_escalates_is_judged_and_counted_once(run_sidecar, hasty, server, make_server):
+    model = make_server()
     model.script = lambda _: says("escalate")
     judge = {"name": "look", "type": "judge", "authority": "May read."}
-    sidecar = run_sidecar(hasty.settings(server.url, judge, PACE, judge={"url": model.url.removesuffix("/mcp")}))
+    sidecar = run_sidecar(hasty.settings(server.url, judge, PACE, judge={"url": model.base}))
     assert [send(sidecar.url, call("pay")).reason_code for _ in range(2)] == ["APPROVAL_PENDING"] * 2
     assert send(sidecar.url, call("pay", n=1)).reason_code == "RATE_LIMITED"
     hasty.approve()

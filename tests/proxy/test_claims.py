@@ -11,7 +11,7 @@ from sidecar.policy.document import Document, ToolScopes
 from sidecar.proxy.gate.drift import Drift
 from tests.harness import HEADERS, Sidecar, cli, settings_for, wait_for
 from tests.identity.issuer import jwk, mint
-from tests.wire import SSE, Server, begin, call, response, result, rpc, send
+from tests.wire import SSE, begin, call, response, result, rpc, send
 
 PUBLIC = "https://gw.example.com/team"
 AUDIENCE = f"{PUBLIC}/mcp/servers/main"
@@ -19,9 +19,9 @@ SCOPES = {"name": "scopes", "type": "tool_scopes", "tools": {"get": ["read"], "p
 
 
 @pytest.fixture
-def provider():
-    provider = Server()
-    provider.issuer, provider.keys = provider.url.removesuffix("/mcp"), [jwk("ec")]
+def provider(make_server):
+    provider = make_server()
+    provider.issuer, provider.keys = provider.base, [jwk("ec")]
     metadata = {"issuer": provider.issuer, "jwks_uri": f"{provider.issuer}/jwks"}
     provider.script = lambda seen: response({"keys": provider.keys} if "/jwks" in seen.line else metadata)
 
@@ -30,8 +30,7 @@ def provider():
         return {"Authorization": f"Bearer {mint(**{'key': 'ec'} | usual | claims)}"}
 
     provider.bearer = bearer
-    yield provider
-    provider.stop()
+    return provider
 
 
 @pytest.fixture
@@ -62,6 +61,7 @@ def test_receipt_names_the_person_behind_the_agent(run_sidecar, settings, server
     assert headers["Authorization"][-40:] not in sidecar.log.read_text() + str(sidecar.receipts())
 
 
+@pytest.mark.usefixtures("quick_reloads")
 def test_token_for_one_server_works_at_no_other(run_sidecar, settings, provider):
     sidecar, endpoint = run_sidecar(settings), "/mcp/tool-call"
     assert send(f"{sidecar.base}/mcp/servers/other", rpc("ping"), provider.bearer()).reason_code == "TOKEN_AUDIENCE"

@@ -4,18 +4,15 @@ import http.client
 import json
 import random
 import socket
-import ssl
 import threading
 from contextlib import contextmanager, suppress
 
 import pytest
-import trustme
 
 from tests.harness import HEADERS, settings_for, wait_for
 from tests.wire import (
     END,
     SSE,
-    Server,
     answer,
     begin,
     call,
@@ -180,11 +177,10 @@ def test_sloppy_header_of_a_server_cannot_reframe_the_reply(sidecar, server):
 
 
 @pytest.mark.parametrize("secure", [False, True])
-def test_large_reply_that_ends_with_its_connection_reaches_a_slow_client_whole(run_sidecar, tmp_path, secure):
-    authority, context = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    authority.issue_cert("127.0.0.1").configure_cert(context)
-    server, body = Server(tls=context if secure else None), random.Random(1).randbytes(12 * 2**20)
+def test_large_reply_that_ends_with_its_connection_reaches_a_slow_client_whole(
+    run_sidecar, make_server, authority, secure
+):
+    server, body = make_server(tls=authority.server_context if secure else None), random.Random(1).randbytes(12 * 2**20)
     sidecar = run_sidecar(settings_for(server.url, mode="permissive", outbound={"ca_file": "../ca.pem"}))
     for framing in (b"", b"Content-Length: %d\r\n" % len(body)):
         server.script = lambda seen, framing=framing: [b"HTTP/1.1 200 OK\r\n%b\r\n" % framing, body, None]
@@ -193,7 +189,6 @@ def test_large_reply_that_ends_with_its_connection_reaches_a_slow_client_whole(r
             parts.append(part)
             sidecar.metrics()  # Lets every buffer fill again.
         assert b"".join(parts) == body
-    server.stop()
 
 
 def test_body_in_very_many_chunks_is_read_to_its_end(sidecar, server):
@@ -211,6 +206,7 @@ def test_body_in_very_many_chunks_is_read_to_its_end(sidecar, server):
         assert next_id() == 1
 
 
+@pytest.mark.usefixtures("quick_reloads")
 def test_stream_that_is_ended_short_of_its_length_ends_its_connection(run_sidecar, server):
     sidecar = run_sidecar(settings := settings_for(server.url))
     server.script = lambda seen: response(b"some text", content_type="text/plain")[:-5]

@@ -85,6 +85,7 @@ def test_bad_reload_keeps_the_last_good_policy(sidecar, server):
     assert "result" in send(sidecar.url, call("delete")).json
 
 
+@pytest.mark.usefixtures("quick_reloads")
 def test_revoking_a_key_ends_its_streams(sidecar, server):
     server.script = lambda seen: (part() for part in (lambda: SSE, lambda: hang(seen)))
     stream = begin(sidecar.url).getresponse()

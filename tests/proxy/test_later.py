@@ -1,5 +1,7 @@
 """Outcomes that come on another stream, or in a later request."""
 
+import pytest
+
 from tests.harness import HEADERS, OTHER_HEADERS, settings_for, wait_for
 from tests.wire import END, SSE, begin, call, chunk, event, hang, next_event, outcome_of, response, result, rpc, send
 
@@ -54,6 +56,7 @@ def test_only_the_calls_own_stream_can_replay_its_answer(sidecar, server):
     assert story(sidecar, 2) == [("PENDING", "resumable", None), ("FAIL", "tool_error", True)]
 
 
+@pytest.mark.usefixtures("quick_reloads")
 def test_what_is_tracked_ends_with_its_session_or_expires(run_sidecar, server):
     sidecar = run_sidecar(settings_for(server.url, max_sessions=2))
     open_session(sidecar, server)

@@ -45,6 +45,7 @@ class Fleet:
 
 @pytest.fixture(scope="module")
 def collector(tmp_path_factory):
+    """Not the one that other modules share, since these tests stop it."""
     shared = Collector(tmp_path_factory.mktemp("collector")).start()
     yield shared
     shared.kill()
@@ -124,6 +125,7 @@ def test_full_spool_denies_until_it_is_shipped(run_sidecar, fleet):
     wait_for(lambda: send(sidecar.url, call()).json == result())
 
 
+@pytest.mark.usefixtures("quick_reloads")
 def test_policy_and_servers_follow_the_collector_and_outlast_it(run_sidecar, fleet, server):
     sidecar = run_sidecar(fleet.settings(with_policy=False))
     assert send(sidecar.url, call()).reason_code == "MODE_OFF"
@@ -223,6 +225,7 @@ def test_spool_is_trimmed_only_behind_acknowledgements_and_still_verifies(run_si
     assert fleet.admin.verify_export(tmp_path / "export", "--require-closed").returncode == 0
 
 
+@pytest.mark.usefixtures("quick_reloads")
 def test_damaged_policy_keeps_no_receipt_from_the_log(run_sidecar, fleet):
     fleet.collector.kill()
     sidecar = run_sidecar(fleet.settings())
@@ -258,7 +261,7 @@ def test_policy_that_cannot_be_used_does_not_end_the_following(run_sidecar, flee
     sidecar = run_sidecar(fleet.settings(with_policy=False))
     unusable = POLICY | {"policies": [{"name": "judge", "type": "judge", "authority": "None."}]}
     fleet.admin.put("registry", {"document": unusable})
-    wait_for(lambda: sidecar.logged("reload_failed"))
+    assert "judge" in json.dumps(wait_for(lambda: sidecar.logged("reload_failed"))[0])
     fleet.admin.put("registry", {"document": POLICY})
     wait_for(lambda: send(sidecar.url, call()).json == result())
 

@@ -11,7 +11,7 @@ import pytest
 from sidecar.policy.prices import Price, cost_micros
 from sidecar.protocol.models import read_reply
 from sidecar.protocol.outcome import Outcome, Tokens
-from tests.collector.rig import ADMIN_TOKEN, Collector
+from tests.collector.rig import ADMIN_TOKEN
 from tests.harness import KEY, cli, settings_for, wait_for
 from tests.wire import END, SSE, answer, begin, call, chunk, event, hang, outcome_of, response, result, send
 
@@ -131,7 +131,7 @@ def test_calls_are_metered_streaming_or_not(run_sidecar, settings, server):
 
 
 def test_stream_helpers_work_and_an_error_in_a_stream_is_a_failure(run_sidecar, settings, server):
-    settings["providers"]["llm"]["url"] = server.url.removesuffix("/mcp")
+    settings["providers"]["llm"]["url"] = server.base
     sidecar = run_sidecar(settings)
     gpt, claude = clients(sidecar)
     gpt.base_url = f"{sidecar.base}/models/llm/v1"
@@ -186,6 +186,7 @@ def test_cut_call_is_unknown_and_never_repeated(run_sidecar, settings, server):
     assert {(receipt["output_tokens"], receipt["cost_micros"]) for receipt in outcomes} == {(None, None)}
 
 
+@pytest.mark.usefixtures("quick_reloads")
 def test_nothing_ungoverned_gets_the_credential(run_sidecar, settings, server):
     sidecar = run_sidecar(settings)
     for path, body, status in [
@@ -209,25 +210,22 @@ def test_nothing_ungoverned_gets_the_credential(run_sidecar, settings, server):
     assert send(f"{sidecar.base}/models/llm/responses", {"model": "good"}).status == 403
 
 
-def test_one_loop_is_one_session_in_the_collectors_log(run_sidecar, settings, tmp_path, monkeypatch):
-    collector = Collector(tmp_path / "collector").start()
-    try:
-        monkeypatch.setenv("SIDECAR_COLLECTOR", collector.url)
-        monkeypatch.setenv("SIDECAR_TOKEN", ADMIN_TOKEN)
-        settings["providers"]["llm"]["share_with"] = ["*"]
-        (tmp_path / "fleet.yaml").write_text(json.dumps(settings))
-        assert cli("apply", tmp_path / "fleet.yaml").returncode == 0
-        monkeypatch.setenv("POD_TOKEN", collector.tenant("acme").role("sidecar").token)
-        own = {field: settings[field] for field in ("listen", "admin_listen", "tenant", "servers")}
-        sidecar = run_sidecar(own | {"collector": {"url": collector.url, "token": {"env": "POD_TOKEN"}}})
-        ask = asks(sidecar)[0][1]
-        ask(model="good")
-        assert send(sidecar.url, call()).json == result()
-        ask(model="good")
-        assert (sidecar.stop(), sidecar.verify().returncode) == (0, 0)
-        found = json.loads(cli("receipts", "--json").stdout)
-    finally:
-        collector.kill()
+def test_one_loop_is_one_session_in_the_collectors_log(run_sidecar, make_collector, settings, tmp_path, monkeypatch):
+    collector = make_collector().start()
+    monkeypatch.setenv("SIDECAR_COLLECTOR", collector.url)
+    monkeypatch.setenv("SIDECAR_TOKEN", ADMIN_TOKEN)
+    settings["providers"]["llm"]["share_with"] = ["*"]
+    (tmp_path / "fleet.yaml").write_text(json.dumps(settings))
+    assert cli("apply", tmp_path / "fleet.yaml").returncode == 0
+    monkeypatch.setenv("POD_TOKEN", collector.tenant("acme").role("sidecar").token)
+    own = {field: settings[field] for field in ("listen", "admin_listen", "tenant", "servers")}
+    sidecar = run_sidecar(own | {"collector": {"url": collector.url, "token": {"env": "POD_TOKEN"}}})
+    ask = asks(sidecar)[0][1]
+    ask(model="good")
+    assert send(sidecar.url, call()).json == result()
+    ask(model="good")
+    assert (sidecar.stop(), sidecar.verify().returncode) == (0, 0)
+    found = json.loads(cli("receipts", "--json").stdout)
     assert [(row["kind"], row["cost_micros"]) for row in found] == [
         ("model_call", 300),
         ("tool_call", 0),

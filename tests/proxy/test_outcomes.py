@@ -3,7 +3,7 @@ import http.client
 import pytest
 
 from tests.harness import settings_for, wait_for
-from tests.wire import END, SSE, Server, begin, call, chunk, event, hang, outcome_of, response, result, rpc, send
+from tests.wire import END, SSE, begin, call, chunk, event, hang, outcome_of, response, result, rpc, send
 
 ERROR = {"jsonrpc": "2.0", "id": 1, "error": {"code": -32602, "message": "no"}}
 BIG = result(text="x" * 300_000)
@@ -64,7 +64,7 @@ def test_answer_just_before_a_cut_is_kept(sidecar, server):
     assert outcome_of(sidecar.receipts("outcome", 1)[0]) == ("PASS", "result", True)
 
 
-def test_server_that_is_down_restarted_or_drops_idle_connections(sidecar, server):
+def test_server_that_is_down_restarted_or_drops_idle_connections(sidecar, server, make_server):
     assert send(sidecar.url, call()).json == result()
     server.seen[0].socket.sendall(response(b"", 408))
     wait_for(lambda: 'sidecar_upstream_connections{state="idle"} 0.0' in sidecar.metrics())
@@ -75,9 +75,8 @@ def test_server_that_is_down_restarted_or_drops_idle_connections(sidecar, server
     assert outcome_of(sidecar.receipts("outcome", 3)[-1]) == ("FAIL", "unreachable", False)
     assert send(sidecar.url, rpc("notifications/initialized", None)).status == 502
     assert send(f"{sidecar.admin}/readyz").status == 200
-    restarted = Server(server.port)
+    restarted = make_server(server.port)
     assert send(sidecar.url, call()).json == result()
-    restarted.stop()
     assert (len(server.seen), len(restarted.seen)) == (2, 1)
 
 

@@ -1,19 +1,16 @@
 import json
 import random
 import socket
-import ssl
 import threading
 import time
 from itertools import pairwise
 
 import pytest
-import trustme
 
 from tests.harness import HEADERS, KEY, settings_for, wait_for
 from tests.wire import (
     END,
     SSE,
-    Server,
     begin,
     call,
     chunk,
@@ -193,32 +190,21 @@ def test_host_origin_and_cors(run_sidecar, server):
 
 
 @pytest.fixture
-def authority(tmp_path):
-    authority = trustme.CA()
-    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
-    return authority
+def secure_server(make_server, authority):
+    return make_server(tls=authority.server_context)
 
 
-@pytest.fixture
-def secure_server(authority):
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    authority.issue_cert("127.0.0.1", "mcp.test").configure_cert(context)
-    server = Server(tls=context)
-    yield server
-    server.stop()
-
-
-def test_tls_on_both_sides(run_sidecar, secure_server, authority, tmp_path):
-    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(tmp_path / "own.pem")
-    settings = settings_for(secure_server.url, tls={"cert_file": "../own.pem", "key_file": "../own.pem"})
-    sidecar, trust = run_sidecar(settings), ssl.create_default_context(cafile=tmp_path / "ca.pem")
+@pytest.mark.usefixtures("quick_reloads")
+def test_tls_on_both_sides(run_sidecar, secure_server, authority):
+    settings = settings_for(secure_server.url, tls={"cert_file": "../issued.pem", "key_file": "../issued.pem"})
+    sidecar, trust = run_sidecar(settings), authority.client_context
     assert "outbound.ca_file" in send(sidecar.url, call(), tls=trust).json["error"]["message"]
     sidecar.reload(settings | {"outbound": {"ca_file": "../ca.pem"}})
     assert send(sidecar.url, call(), tls=trust).json == result()
 
 
-def test_the_systems_authorities_are_trusted(run_sidecar, secure_server, tmp_path, monkeypatch):
-    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "ca.pem"))
+def test_the_systems_authorities_are_trusted(run_sidecar, secure_server, authority, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(authority.file))
     assert send(run_sidecar(settings_for(secure_server.url)).url, call()).json == result()
 
 

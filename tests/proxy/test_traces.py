@@ -3,7 +3,7 @@ import gzip
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from tests.harness import HEADERS, settings_for
-from tests.wire import Server, call, response, result, rpc, send
+from tests.wire import call, response, result, rpc, send
 
 TRACE, PARENT = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
 CONTEXT = f"00-{TRACE}-{PARENT}-01"
@@ -16,10 +16,10 @@ def test_receipt_carries_the_callers_trace_id_with_traces_off(sidecar):
     assert [receipt.get("trace_id") for receipt in sidecar.receipts("decision")] == [TRACE, TRACE, None]
 
 
-def test_spans_follow_the_mcp_conventions(run_sidecar, server, monkeypatch):
-    receiver = Server()
+def test_spans_follow_the_mcp_conventions(run_sidecar, server, make_server, monkeypatch):
+    receiver = make_server()
     receiver.script = lambda seen: response()
-    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.url.removesuffix("/mcp"))
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", receiver.base)
     monkeypatch.setenv("OTEL_EXPORTER_OTLP_COMPRESSION", "gzip")
     settings = settings_for(server.url, ["echo"], providers={"llm": {"url": server.url}})
     settings["policies"].append({"name": "models", "type": "model_allowlist", "allowed_models": ["small"]})
@@ -36,7 +36,6 @@ def test_spans_follow_the_mcp_conventions(run_sidecar, server, monkeypatch):
         server.script = lambda seen, usage=usage: response({"usage": usage})
         send(f"{sidecar.base}/models/llm/messages", {"model": "small"})
     sidecar.stop()
-    receiver.stop()
     exported = b"".join(gzip.decompress(seen.body) for seen in receiver.seen)
     batches = ExportTraceServiceRequest.FromString(exported).resource_spans
     spans = [span for batch in batches for scope in batch.scope_spans for span in scope.spans]

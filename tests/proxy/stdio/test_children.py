@@ -82,6 +82,7 @@ def test_nothing_outlives_the_sidecar(run_sidecar):
     wait_for(lambda: set(groups).isdisjoint(processes().values()))
 
 
+@pytest.mark.usefixtures("quick_reloads")
 def test_deleted_and_idle_children_end_but_not_those_in_use(run_sidecar):
     sidecar = run_sidecar(settings())
     listening, working, deleted, idle = (Session(sidecar.url) for _ in range(4))
@@ -98,6 +99,7 @@ def test_deleted_and_idle_children_end_but_not_those_in_use(run_sidecar):
     assert processes().keys().isdisjoint(session.pid for session in (listening, working, deleted, idle))
 
 
+@pytest.mark.usefixtures("quick_reloads")
 def test_reload_ends_only_children_whose_settings_changed(run_sidecar):
     servers = dict.fromkeys(("kept", "changed", "removed"), scripted())
     sidecar = run_sidecar(settings_for(servers=servers))
@@ -120,6 +122,7 @@ def test_one_caller_cannot_take_every_child(run_sidecar):
     assert (Session(sidecar.url, OTHER_HEADERS).alive, modest.alive) == (True, False)
 
 
+@pytest.mark.usefixtures("quick_reloads")
 def test_waits_and_lines_are_bounded(run_sidecar):
     sidecar = run_sidecar(settings())
     silent, deaf, flooding, endless = (Session(sidecar.url) for _ in range(4))
