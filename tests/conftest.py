@@ -16,6 +16,12 @@ def pytest_configure():
     compileall.compile_dir(ROOT / "sidecar", quiet=2)
 
 
+@pytest.hookimpl(wrapper=True, optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    # Tests often wait for a timeout or a retry, and one more worker than cores uses that time.
+    return (yield) + 1
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_collection():
     # The SDKs that tests import make many objects that live for ever. Walking them again and again takes seconds.
