@@ -25,6 +25,7 @@ ROW = {"id": 12345, "name": "A row of a table", "tags": ["one", "two"], "price":
 SCHEMA = {"type": "object", "properties": {f"p{n}": {"type": "string", "description": "x" * 60} for n in range(8)}}
 LISTING = orjson.dumps(result(tools=[{"name": f"tool{n}", "inputSchema": SCHEMA} for n in range(TOOLS)]))
 RULE = {"name": "no-main", "type": "rule", "when": 'has(args.branch) && args.branch == "main"', "effect": "deny"}
+RULES = {"a rule": RULE, "`args` whole": RULE | {"when": "args == {}", "dry_run": True}}
 SSE = {"Content-Type": "text/event-stream"}
 session_ids = count()
 
@@ -111,11 +112,14 @@ async def figures(url: str) -> AsyncIterator[tuple[str, str]]:
         "8 MiB of arguments, one string": call(text="x" * 2**23),
         "8 MiB of arguments, rows of a table": table,
         "The same rows, under a rule": table,
+        "The same rows, under a rule that reads `args` whole": table,
+        "8 MiB of arguments, four million numbers": call(values=[0] * 2**22),
+        "8 MiB of arguments, one object with 650,000 keys": call(index={f"k,{n:06}": 0 for n in range(650_000)}),
         "A result of 256 MB": call("huge"),
         f"A filtered list of {TOOLS:,} tools": rpc("tools/list"),
     }
     for title, message in bodies.items():
-        async with rig(url, *[RULE] * ("rule" in title)) as one:
+        async with rig(url, *(rule for ending, rule in RULES.items() if title.endswith(ending))) as one:
             await one.post(orjson.dumps(call()))
             body = orjson.dumps(message)
             yield title, await one.beside_small_calls(lambda one=one, body=body: one.post(body))

@@ -3,6 +3,8 @@
 import asyncio
 from collections import Counter
 
+from msgspec import Raw
+
 from sidecar.policy.arguments import check_argument_keys
 from sidecar.policy.reasons import Reason
 from sidecar.protocol.mirrors import Mismatch, check_mirrors, mirrors_arguments, trace_parent
@@ -38,12 +40,16 @@ async def read_body(request: Request, limit: int) -> bytes:
 
 
 async def lightened(exchange: Exchange, route: Route | None, body: bytes) -> bytes:
-    """A large call to a server without the values that no rule reads. They are checked while other requests go on."""
-    if route is None or route.is_model or not route.is_endpoint or mirrors_arguments(exchange.request.fields):
+    """A large call without the values that no rule or header reads. Those are checked while other requests go on."""
+    if route is None or route.is_model or not route.is_endpoint:
         return body
-    policy = exchange.config.policy
-    inspect = check_argument_keys if policy.conditions else lambda _: None
-    steps = without_arguments(body, policy.arguments_read or (), inspect)
+    policy, mirrored = exchange.config.policy, mirrors_arguments(exchange.request.fields)
+
+    def keeps(name: str, value: Raw) -> bool:
+        # No header mirrors what is in a list.
+        return name in (policy.arguments_read or ()) or (mirrored and memoryview(value)[0] != ord("["))
+
+    steps = without_arguments(body, keeps, check_argument_keys if policy.conditions else None)
     try:
         while True:
             next(steps)

@@ -1,6 +1,8 @@
 import gzip
 import json
 
+import pytest
+
 from tests.harness import HEADERS, KEY, settings_for, wait_for
 from tests.wire import call, chunk, connect, exchange, result, rpc, send
 
@@ -54,6 +56,15 @@ def test_everything_ordinary_below_the_limits_passes(sidecar, server):
         assert send(sidecar.url, body, HEADERS | headers).json == result()
         assert server.seen[-1].json == body
     assert send(sidecar.url, [rpc("ping"), rpc("ping", 2)]).status == 200
+
+
+@pytest.mark.parametrize("rows", [1, 100_000])
+def test_headers_mirror_the_same_of_a_large_call(sidecar, server, rows):
+    body = call(region="eu", place={"zone": 7}, rows=[{"region": "us"}] * rows)
+    for name, value, passes in [("Region", "eu", 1), ("Region", "us", 0), ("Zone", "7", 1), ("Rows", "us", 0)]:
+        reply = send(sidecar.url, body, HEADERS | {"Mcp-Method": "tools/call", f"Mcp-Param-{name}": value})
+        assert reply.reason_code == (None if passes else "HEADER_MISMATCH")
+    assert [seen.json for seen in server.seen] == [body] * 2
 
 
 def test_refusals_name_the_limit(run_sidecar, server):

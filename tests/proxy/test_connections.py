@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import random
 import socket
 import threading
@@ -215,3 +216,27 @@ def test_stream_that_is_ended_short_of_its_length_ends_its_connection(run_sideca
     sidecar.reload(settings)
     with pytest.raises(http.client.IncompleteRead):
         reply.read()
+
+
+def test_every_connection_header_names_what_stops_here(sidecar, server):
+    lines = ["Connection: X-Hop", "X-Hop: 1", "Connection: close", "X-End: 1"]
+    server.script = lambda seen: response(result(), headers=lines)
+    reply = exchange(sidecar.url, post(1, "".join(f"{line}\r\n" for line in lines).encode()))
+    assert (server.seen[0].header("X-Hop"), server.seen[0].header("X-End")) == (None, "1")
+    assert b"X-Hop" not in reply and b"X-End" in reply
+
+
+def test_headers_of_a_reply_are_bounded_in_all(sidecar, server):
+    server.script = lambda seen: response(result(), headers=[f"X-{n}{'a' * 30_000}: 1" for n in range(100)])
+    assert "bytes of headers" in send(sidecar.url, call()).json["error"]["message"]
+    server.script = lambda seen: response(result(), headers=[f"X-{n}: {'a' * 30_000}" for n in range(4)])
+    assert [send(sidecar.url, call()).json for _ in range(5)] == [result()] * 5
+
+
+def test_leftovers_reach_nobody_where_aiohttp_has_no_extension(run_sidecar, server):
+    sidecar = run_sidecar(settings_for(server.url), env=os.environ | {"AIOHTTP_NO_EXTENSIONS": "1"})
+    for name, odd in ODD_REPLIES.items():
+        server.script = lambda seen, odd=odd: odd if seen.json["id"] == 1 else answer(seen)
+        send(sidecar.url, call())
+        reply = send(sidecar.url, call(request_id=2))
+        assert (reply.json, reply.getheader("X-Stale")) == (result(2), None), name

@@ -1,8 +1,8 @@
 """What both ends of the proxy use of aiohttp: its HTTP parser and its body reader, and the flow control that they need.
 
 aiohttp's own server and client add headers, make a task and several timers for each request, and log the bytes of a bad
-one. So `listener.py` and `upstream.py` drive these parts themselves. Only this module names anything of aiohttp's that
-is not documented, which is why its minor version is fixed.
+one. So `listener.py` and `upstream.py` drive these parts themselves. Only this module imports aiohttp's undocumented
+modules or names anything private in it. Its minor version is fixed.
 """
 
 import asyncio
