@@ -11,7 +11,7 @@ from sidecar.policy.reasons import Reason
 Check = dict[str, Any]
 
 
-class Caller(Struct, frozen=True, cache_hash=True):
+class Caller(Struct, frozen=True, cache_hash=True, gc=False):
     """Whose credential came with a request. It stays the same when a token is refreshed or stepped up."""
 
     key: str | None = None

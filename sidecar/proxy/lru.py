@@ -10,7 +10,9 @@ K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
 
-class Entry(Struct, Generic[V]):
+class Entry(Struct, Generic[V], gc=False):
+    """Hidden from the garbage collector, which would hold every call up for 0.1 s to walk a full table."""
+
     owner: Hashable
     value: V
     used: float
