@@ -22,6 +22,9 @@ from scripts.benchmarks.workloads import TOOL_CALL, Workload
 from scripts.environments import python_environment
 from scripts.processes import free_port, serving
 from sidecar.identity.keys import key_digest
+from sidecar.proxy.link.shipper import kept_in
+from sidecar.receipts.chain import first_seq, segments_in
+from sidecar.receipts.state import RECEIPTS
 from tests.collector.rig import Collector
 from tests.harness import HEADERS, Sidecar, settings_for
 from tests.identity.issuer import AUDIENCE, ISSUER, jwk, mint
@@ -60,18 +63,9 @@ def nginx(folder: Path, upstream_url: str) -> AbstractContextManager[Target]:
 def sidecar(folder: Path, upstream_url: str, headers: dict[str, str] = HEADERS, **settings: object) -> Iterator[Target]:
     running = Sidecar(folder, settings_for(upstream_url, allowed_tools=[TOOL_CALL.name], **settings)).start()
     try:
-        target = guarded(Target(running.url, running.process.pid, headers))
-        yield replace(target, catch_up=partial(shipped, running)) if "collector" in settings else target
+        yield guarded(Target(running.url, running.process.pid, headers))
     finally:
         running.stop()
-
-
-def shipped(running: Sidecar) -> None:
-    for _ in range(600):
-        time.sleep(1)  # A scrape costs the sidecar as much as some tens of calls.
-        if "sidecar_unshipped_receipts 0.0" in running.metrics().splitlines():
-            return
-    raise BenchmarkError("The collector does not catch up.")
 
 
 @contextmanager
@@ -86,17 +80,32 @@ def models(folder: Path, upstream_url: str) -> Iterator[Target]:
 
 
 @contextmanager
-def shipping(folder: Path, upstream_url: str, niceness: int = 19) -> Iterator[Target]:
+def shipping(folder: Path, upstream_url: str, gives_way: bool = True) -> Iterator[Target]:
     """A collector has cores of its own where it is deployed, so by default it gives way to the rest."""
     collector = Collector(folder / "collector").launch()
     try:
-        os.setpriority(os.PRIO_PROCESS, collector.process.pid, niceness)  # Before it starts its threads.
+        if gives_way:  # Its threads inherit this. Beside one that is only nice, the others still crowd on one core.
+            os.sched_setscheduler(collector.process.pid, os.SCHED_IDLE, os.sched_param(0))
         collector.ready()
         (folder / "token").write_text(collector.tenant("acme").role("sidecar").token)
         with sidecar(folder, upstream_url, collector={"url": collector.url, "token": {"file": "token"}}) as target:
-            yield target
+            yield replace(target, catch_up=partial(await_shipped, folder / ".sidecar"))
     finally:
         collector.kill()
+
+
+def await_shipped(state: Path) -> None:
+    """This reads the sidecar's files, since to answer a scrape would count as its work."""
+
+    def is_shipped() -> bool:
+        segment = segments_in(state / RECEIPTS)[-1]
+        return kept_in(state).next_seq == (first_seq(segment) or 0) + segment.read_bytes().count(b"\n")
+
+    for _ in range(600):
+        time.sleep(0.5)
+        if is_shipped():
+            return
+    raise BenchmarkError("The collector does not catch up.")
 
 
 def token(folder: Path, upstream_url: str) -> AbstractContextManager[Target]:

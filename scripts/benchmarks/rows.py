@@ -35,7 +35,9 @@ ROWS = {
     "token": Row("Sidecar, cached token", proxies.token, baseline="sidecar"),
     "registry": Row("Sidecar, 1,000 agents and 10,000 patterns", proxies.registry, SPREAD, "sidecar"),
     "shipping": Row("Sidecar, shipping to a collector", proxies.shipping, baseline="sidecar"),
-    "crowded": Row("The same, competing with it for cores", partial(proxies.shipping, niceness=0), baseline="sidecar"),
+    "crowded": Row(
+        "The same, competing with it for cores", partial(proxies.shipping, gives_way=False), baseline="sidecar"
+    ),
     "bare": Row("Bare aiohttp proxy", proxies.bare),
     "nginx": Row("nginx", proxies.nginx),
     "fastmcp": Row("FastMCP, JWT and allowlist", proxies.fastmcp),
