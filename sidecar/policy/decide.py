@@ -33,6 +33,7 @@ from sidecar.policy.reasons import Reason
 P = TypeVar("P", bound=AnyPolicy)
 
 _NO_CONTEXT = Context()
+_IDENTIFIED: Check = {"name": "AGENT_IDENTITY", "result": "PASS"}
 
 
 class Plan(Struct, frozen=True):
@@ -119,8 +120,7 @@ class Policy:
         if enforced if agent is None else not self._is_bound(agent, facts.caller):
             reason = Reason.AGENT_REQUIRED if agent is None else Reason.AGENT_INVALID
             return Plan(denial(reason, checks=({"name": "AGENT_IDENTITY", "result": "FAIL"},)))
-        identified = {"name": "AGENT_IDENTITY", "result": "PASS"}
-        decision = Decision("allow", Reason.ALLOWED, Reason.ALLOWED.advice, (identified,), agent)
+        decision = Decision("allow", Reason.ALLOWED, Reason.ALLOWED.advice, (_IDENTIFIED,), agent)
 
         covering = self._covering(facts, agent)
         if facts.is_model:

@@ -52,18 +52,21 @@ class ToolIndex:
     def __init__(self, patterns: Iterable[str]) -> None:
         self._by_start: dict[str, list[str]] = {}
         self._outright: set[str] = set()
+        self._prefixes: set[str] = set()
         for pattern in patterns:
             if (start := _WILDCARD.split(pattern.split(SEPARATOR, 1)[-1], maxsplit=1)[0]) == pattern:
                 self._outright.add(pattern)
+            elif f"{start}*" == pattern:
+                self._prefixes.add(start)
             else:
                 self._by_start.setdefault(start, []).append(pattern)
-        self._lengths = sorted(set(map(len, self._by_start)))
+        self._lengths = sorted({len(start) for start in (*self._prefixes, *self._by_start)})
 
     def names(self, server: str, tool: str) -> bool:
         if tool in self._outright:
             return True
         for length in self._lengths:
-            if (patterns := self._by_start.get(tool[:length])) and names_tool(patterns, server, tool):
+            if (start := tool[:length]) in self._prefixes or names_tool(self._by_start.get(start, ()), server, tool):
                 return True
         return False
 

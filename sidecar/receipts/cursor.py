@@ -19,15 +19,15 @@ class Cursor:
         self._segment: Path | None = None
         self._offset = self._seq = 0
 
-    def read(self, first: int, end: int) -> list[bytes]:
-        """Lines from `first` and before `end`, which must be synced: at least one, and at most a batch."""
-        lines = self._next(end) if self._segment and first == self._seq else []
+    def read(self, first: int, end: int) -> tuple[bytes, int]:
+        """Lines from `first` and before `end`, which must be synced, and their number: from one to a batch."""
+        lines = self._next(end) if self._segment and first == self._seq else b""
         if not lines:
             self._seek(first)
             lines = self._next(end)
         if not lines:
             raise Trimmed
-        return lines
+        return lines, self._seq - first
 
     def bytes_before(self, seq: int) -> int:
         """The size of the lines before this one that are still in the spool."""
@@ -40,20 +40,23 @@ class Cursor:
         start, segment = max((found for found in starts if found[0] <= seq), default=(0, None))
         if segment is None:
             raise Trimmed
-        with segment.open("rb") as file:
+        with segment.open("rb", buffering=2**16) as file:
             self._offset = sum(map(len, islice(file, seq - start)))
         self._segment, self._seq = segment, seq
 
-    def _next(self, end: int) -> list[bytes]:
+    def _next(self, end: int) -> bytes:
         assert self._segment
         try:
-            with self._segment.open("rb", buffering=2**16) as file:
+            with self._segment.open("rb") as file:
                 file.seek(self._offset)
-                lines = file.readlines(_BATCH_BYTES)[: min(end - self._seq, MAX_BATCH_RECEIPTS)]
+                if b"\n" not in (data := file.read(_BATCH_BYTES)):
+                    data += file.readline()  # The longest line fills a batch alone.
         except FileNotFoundError:  # It was read to its end, and then trimmed.
-            return []
-        if len(lines) > 1 and len(lines[-1]) > _BATCH_BYTES:
-            lines.pop()  # The longest line fills a batch alone.
-        self._offset += sum(map(len, lines))
-        self._seq += len(lines)
-        return lines
+            return b""
+        size = count = 0
+        most = min(end - self._seq, MAX_BATCH_RECEIPTS)
+        while count < most and (after := data.find(b"\n", size) + 1):
+            size, count = after, count + 1
+        self._offset += size
+        self._seq += count
+        return data[:size]

@@ -103,6 +103,8 @@ class Spool(Writer):
         self.chain_dir, self.public_key, self.start_seq = chain_dir, public_key.public_bytes_raw().hex(), found.seq
         self.shipped_bytes = 0
         """How much of `size_bytes` a collector has acknowledged."""
+        self.named_policies: set[str] = set()
+        """The digests in the decisions since `start_seq`."""
 
         start = {"public_key": self.public_key, "version": __version__}
         self.append("start", {**start, "workload": {"host": socket.gethostname()}})
@@ -129,6 +131,8 @@ class Spool(Writer):
         fields["chain"], fields["seq"], fields["time"] = self.chain, seq, timestamp(time.time_ns())
         self._add(draft(fields))
         self._marker.appended(kind, fields)
+        if type(policy := fields.get("policy_digest")) is str:
+            self.named_policies.add(policy)
         return f"{self.chain}:{seq}"
 
     def salt(self, call: str) -> bytes:

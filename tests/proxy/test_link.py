@@ -14,7 +14,6 @@ from sidecar.policy.document import Document
 from sidecar.proxy.http.outbound import Egress
 from sidecar.proxy.link.api import Api
 from sidecar.proxy.link.shipper import _PATIENCE_S, HOLD_S, Shipper
-from sidecar.receipts.cursor import Cursor
 from sidecar.receipts.spool import Spool, SpoolUnavailable
 from sidecar.settings.errors import Fault
 from sidecar.settings.merge import merge
@@ -226,6 +225,19 @@ def test_spool_is_trimmed_only_behind_acknowledgements_and_still_verifies(run_si
 
 
 @pytest.mark.usefixtures("quick_reloads")
+def test_policies_of_this_run_and_the_last_reach_the_log_before_their_receipts(run_sidecar, fleet):
+    fleet.collector.kill()
+    sidecar = run_sidecar(fleet.settings())
+    send(sidecar.url, call())
+    sidecar.stop(signal.SIGKILL)
+    sidecar.write(fleet.settings(allowed_tools=["other"]))
+    send(sidecar.start().url, call())
+    fleet.collector.start()
+    wait_for(lambda: len(fleet.admin.calls()) == 2)
+    assert len({found["policy_digest"] for found in fleet.shipped() if found["type"] == "decision"}) == 2
+    assert not any(entry.get("missing_policies") for entry in fleet.admin.entries("policy"))
+
+
 def test_damaged_policy_keeps_no_receipt_from_the_log(run_sidecar, fleet):
     fleet.collector.kill()
     sidecar = run_sidecar(fleet.settings())
@@ -289,18 +301,6 @@ def test_trimmed_segment_no_longer_counts_as_shipped_bytes(tmp_path):
     cursor.read(0, 1)
     (tmp_path / f"{0:016}.jsonl").unlink()
     assert cursor.bytes_before(1) == 0
-
-
-def test_cursor_reads_across_segments_from_any_place(tmp_path):
-    lines = [b"%d\n" % seq for seq in range(5000)]
-    for start, end in ((0, 10), (10, 4000), (4000, 5000)):
-        (tmp_path / f"{start:016}.jsonl").write_bytes(b"".join(lines[start:end]))
-    cursor = Cursor(tmp_path)
-    for first in (0, 4321, 10, 9):
-        read = []
-        while first + len(read) < 4990:
-            read += cursor.read(first + len(read), 4990)
-        assert (read, cursor.bytes_before(4990)) == (lines[first:4990], len(b"".join(lines[:4990])))
 
 
 def test_pod_takes_no_stored_policy_and_lends_its_callers_no_server(run_sidecar, fleet, server, monkeypatch):

@@ -160,7 +160,7 @@ class Shipper:
             await self._upkeep()
             if self.next_seq >= end:
                 break
-            await self._ship(await asyncio.to_thread(self._cursor.read, self.next_seq, end))
+            await self._ship(*await asyncio.to_thread(self._cursor.read, self.next_seq, end))
         self.shipped_at = time.time()
 
     async def _enrol(self) -> None:
@@ -183,15 +183,18 @@ class Shipper:
             position.next_seq < self._kept.next_seq or position.log_key != self._kept.log_key
         )
 
-    async def _ship(self, lines: list[bytes]) -> None:
-        batch = b"".join(lines)
+    async def _ship(self, batch: bytes, count: int) -> None:
+        named = self._spool.named_policies
+        if self.next_seq < self._spool.start_seq:
+            named = named | {digest.decode() for digest in set(_POLICY_DIGEST.findall(batch))}
         # An export needs each policy that a decision names, so the policy goes first.
-        await self._upload({digest.decode() for digest in set(_POLICY_DIGEST.findall(batch))} - self._uploaded)
+        await self._upload(named - self._uploaded)
         stored = await self._ask("POST", f"{self._path}/receipts", Stored, batch)
         await self._upload(set(filter(is_digest, stored.missing_policies)))
         assert self._log_key
         ack = verify_ack(stored.ack.encode(), self._log_key, self._spool.chain)
-        if (ack.seq + 1, ack.hash) != (self.next_seq + len(lines), link(lines[-1])):
+        last = batch[batch.rfind(b"\n", 0, -1) + 1 :]
+        if (ack.seq + 1, ack.hash) != (self.next_seq + count, link(last)):
             raise CollectorError(Code.INVALID, "The collector acknowledged another receipt than the one sent.")
         self.next_seq = ack.seq + 1
         self._spool.shipped_bytes += len(batch)
