@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -23,8 +24,8 @@ class Target:
     headers: dict[str, str]
     with_children: bool = True
     """False where the children are the server."""
-    catch_up: Callable[[], object] = lambda: None
-    """Waits for the work that a run leaves behind, so that it is counted and disturbs no other run."""
+    around_run: Callable[[], AbstractContextManager[object]] = nullcontext
+    """The program's CPU is counted until this has ended."""
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,8 @@ def run_load(target: Target, workload: Workload, connections: int, seconds: int)
     ]
     command = [program("wrk"), *options, *script]
     before_s = cpu_s(target)
-    done = subprocess.run(command, capture_output=True, text=True, timeout=seconds + 60)
-    target.catch_up()
+    with target.around_run():
+        done = subprocess.run(command, capture_output=True, text=True, timeout=seconds + 60)
     spent_s = cpu_s(target) - before_s
     if done.returncode:
         raise BenchmarkError(f"wrk failed: {done.stdout}{done.stderr}")

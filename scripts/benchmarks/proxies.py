@@ -1,7 +1,6 @@
 """How each program is started. A proxy gets an empty folder and the upstream's URL."""
 
 import json
-import os
 import sys
 import time
 import urllib.error
@@ -9,7 +8,6 @@ import urllib.request
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from urllib.parse import urljoin, urlsplit
 
@@ -22,10 +20,6 @@ from scripts.benchmarks.workloads import TOOL_CALL, Workload
 from scripts.environments import python_environment
 from scripts.processes import free_port, serving
 from sidecar.identity.keys import key_digest
-from sidecar.proxy.link.shipper import kept_in
-from sidecar.receipts.chain import first_seq, segments_in
-from sidecar.receipts.state import RECEIPTS
-from tests.collector.rig import Collector
 from tests.harness import HEADERS, Sidecar, settings_for
 from tests.identity.issuer import AUDIENCE, ISSUER, jwk, mint
 
@@ -77,35 +71,6 @@ def models(folder: Path, upstream_url: str) -> Iterator[Target]:
     providers = {"llm": {"url": upstream_url, "prices": {"*": {"input": 1, "output": 4}}}}
     with sidecar(folder, upstream_url, providers=providers, policies=policies) as target:
         yield replace(target, url=urljoin(target.url, "/models/llm/chat/completions"))
-
-
-@contextmanager
-def shipping(folder: Path, upstream_url: str, gives_way: bool = True) -> Iterator[Target]:
-    """A collector has cores of its own where it is deployed, so by default it gives way to the rest."""
-    collector = Collector(folder / "collector").launch()
-    try:
-        if gives_way:  # Its threads inherit this. Beside one that is only nice, the others still crowd on one core.
-            os.sched_setscheduler(collector.process.pid, os.SCHED_IDLE, os.sched_param(0))
-        collector.ready()
-        (folder / "token").write_text(collector.tenant("acme").role("sidecar").token)
-        with sidecar(folder, upstream_url, collector={"url": collector.url, "token": {"file": "token"}}) as target:
-            yield replace(target, catch_up=partial(await_shipped, folder / ".sidecar"))
-    finally:
-        collector.kill()
-
-
-def await_shipped(state: Path) -> None:
-    """This reads the sidecar's files, since to answer a scrape would count as its work."""
-
-    def is_shipped() -> bool:
-        segment = segments_in(state / RECEIPTS)[-1]
-        return kept_in(state).next_seq == (first_seq(segment) or 0) + segment.read_bytes().count(b"\n")
-
-    for _ in range(600):
-        time.sleep(0.5)
-        if is_shipped():
-            return
-    raise BenchmarkError("The collector does not catch up.")
 
 
 def token(folder: Path, upstream_url: str) -> AbstractContextManager[Target]:

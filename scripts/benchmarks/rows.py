@@ -8,6 +8,7 @@ from pathlib import Path
 
 from scripts.benchmarks import proxies
 from scripts.benchmarks.load import Target
+from scripts.benchmarks.shipping import beside_a_busy_loop, shipping
 from scripts.benchmarks.workloads import (
     LARGE,
     LARGE_STREAMED,
@@ -34,10 +35,9 @@ ROWS = {
     "relay": Row("Sidecar, not a tool call", proxies.sidecar, PROMPT),
     "token": Row("Sidecar, cached token", proxies.token, baseline="sidecar"),
     "registry": Row("Sidecar, 1,000 agents and 10,000 patterns", proxies.registry, SPREAD, "sidecar"),
-    "shipping": Row("Sidecar, shipping to a collector", proxies.shipping, baseline="sidecar"),
-    "crowded": Row(
-        "The same, competing with it for cores", partial(proxies.shipping, gives_way=False), baseline="sidecar"
-    ),
+    "apart": Row("Sidecar, shipping after the load", partial(shipping, apart=True), baseline="sidecar"),
+    "shipping": Row("Sidecar, shipping to a collector on its cores", shipping, baseline="sidecar"),
+    "neighbour": Row("Sidecar, not shipping, beside a busy loop", beside_a_busy_loop, baseline="sidecar"),
     "bare": Row("Bare aiohttp proxy", proxies.bare),
     "nginx": Row("nginx", proxies.nginx),
     "fastmcp": Row("FastMCP, JWT and allowlist", proxies.fastmcp),

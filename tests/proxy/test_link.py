@@ -294,15 +294,6 @@ def test_collector_cannot_name_a_file_or_variable_of_the_sidecar(document):
         merge(Loaded(Settings(), {}, {}, has_policy=False), document, {}, {}, None)
 
 
-def test_trimmed_segment_no_longer_counts_as_shipped_bytes(tmp_path):
-    for seq in range(2):
-        (tmp_path / f"{seq:016}.jsonl").write_bytes(b"line\n")
-    cursor = Cursor(tmp_path)
-    cursor.read(0, 1)
-    (tmp_path / f"{0:016}.jsonl").unlink()
-    assert cursor.bytes_before(1) == 0
-
-
 def test_pod_takes_no_stored_policy_and_lends_its_callers_no_server(run_sidecar, fleet, server, monkeypatch):
     monkeypatch.setenv("SIDECAR_POD_IPS", "127.0.0.2")
     hosted = {"url": server.url, "credential": "stored", "share_with": ["*"]}

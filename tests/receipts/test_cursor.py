@@ -23,3 +23,12 @@ def test_batches_hold_every_whole_line_once(tmp_path, monkeypatch):
     with pytest.raises(cursor.Trimmed):
         reader.read(600, 601)
     assert reader.bytes_before(450) == len(b"".join(lines[:450]))
+
+
+def test_trimmed_segment_no_longer_counts_as_shipped_bytes(tmp_path):
+    for seq in range(2):
+        (tmp_path / f"{seq:016}.jsonl").write_bytes(b"line\n")
+    reader = cursor.Cursor(tmp_path)
+    reader.read(0, 1)
+    (tmp_path / f"{0:016}.jsonl").unlink()
+    assert reader.bytes_before(1) == 0
