@@ -70,8 +70,9 @@ class EventScanner:
         for event in events:
             if (data := visit(event)) is None or self.mid_event:
                 passed += [*self._held, chunk[start : event.end]]
-            elif data:
-                passed.append(encode_event(data, event.name, event.id))
+            else:
+                # A blank line stays, or the next could become the stream's first, where a client strips a BOM.
+                passed.append(encode_event(data, event.name, event.id) if data else b"\n")
             self._held.clear()
             start, self.mid_event = event.end, False
         self._held.append(chunk[start:])

@@ -72,6 +72,13 @@ def test_long_lines_are_read_like_short_ones():
         assert [event.data for part in (stream[:cut], stream[cut:]) for event in reader.feed(part)] == sent
 
 
+def test_dropping_the_first_event_makes_no_event_of_an_unread_line():
+    passed = EventScanner(100, Hold.ALL).feed(
+        b"data: a\n\n\xef\xbb\xbfdata: unread\n\n", lambda event: b"" if event.data else None
+    )
+    assert b"unread" in passed and [event.data for event in EventReader(100).feed(passed)] == [b""]
+
+
 def test_nothing_too_large_to_check_is_passed_on():
     for scanner in (BodyScanner(10, Hold.ALL), EventScanner(10, Hold.ALL)):
         assert scanner.feed(b"data: 1", None) == b""
