@@ -113,4 +113,4 @@ def test_comment_without_a_blank_line_is_passed_on_at_once(sidecar, server):
 
 def test_address_that_is_no_url_ends_the_stream(sidecar, server):
     server.script = lambda seen: SSE + chunk(b"event: endpoint\ndata: http://[/m\n\n")
-    assert send(sidecar.url).body == b""
+    assert send(sidecar.url).body == b"\n"
