@@ -66,7 +66,9 @@ class ToolIndex:
         if tool in self._outright:
             return True
         for length in self._lengths:
-            if (start := tool[:length]) in self._prefixes or names_tool(self._by_start.get(start, ()), server, tool):
+            if (start := tool[:length]) in self._prefixes:
+                return True
+            if (patterns := self._by_start.get(start)) and names_tool(patterns, server, tool):
                 return True
         return False
 

@@ -124,7 +124,8 @@ class Spool(Writer):
         """Complete `fields` into a receipt, queue it, and return its id. It is signed when it is written.
 
         Disk trouble never raises: the receipt waits in memory, so callers admit no new work while not `available`.
-        Text or a number that a receipt cannot hold raises ValueError and leaves the chain as it was.
+        Text or an integer that a receipt cannot hold raises ValueError and leaves the chain as it was. A float is not
+        looked for: see `format.Value`.
         """
         seq = self.seq
         fields["v"], fields["type"], fields["tenant"] = VERSION, kind, self._tenant

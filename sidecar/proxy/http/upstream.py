@@ -186,7 +186,8 @@ class _Connection(Wire):
                 return self.fail("spoke out of turn")
             if message.code >= 200:
                 waiter, self._waiter, self._payload = self._waiter, None, payload
-                self._reusable, self._chunked = self._reusable and not message.should_close, message.chunked
+                self._reusable &= not message.should_close
+                self._chunked = message.chunked
                 if not waiter.done():
                     waiter.set_result((message, payload))
         if self._waiter is not None:

@@ -13,7 +13,7 @@ from sidecar.proxy.config import Config
 from sidecar.proxy.errors import Refusal, UpstreamFault
 from sidecar.proxy.exchange import Exchange, Scope
 from sidecar.proxy.ledger import Call
-from sidecar.proxy.messages import Outgoing, Reply, Stream
+from sidecar.proxy.messages import Outgoing, Reply
 from sidecar.proxy.relay.bindings import Bindings, task_binding
 from sidecar.proxy.relay.legacy import Channels
 from sidecar.proxy.relay.models import ModelWatch
@@ -109,14 +109,7 @@ class Relay:
                 self.tracker.answered(call, exchange.scope, answer)
                 return reply
         watch = ModelWatch(exchange, reply, call) if route.is_model else Watch(self, exchange, route, reply, settled)
-        if not isinstance(reply.body, bytes):
-            return await self._tapped(reply, reply.body, watch)
-        if (scanner := watch.scanner) is not None:
-            try:
-                reply.body = scanner.feed(reply.body, watch.visit) + finish(watch, None, extensible=True)
-            except PastLimit:
-                raise past_limit(exchange) from None
-        return reply
+        return await self._watched(reply, watch)
 
     def _failed(self, call: Call, error: BaseException, sent: bool) -> None:
         outcome = call.exchange.leaving if sent else Outcome.NOT_FORWARDED
@@ -150,11 +143,18 @@ class Relay:
             self.bindings.issue(backend.name, issued, scope.caller, time.monotonic())
         return reply
 
-    async def _tapped(self, reply: Reply, stream: Stream, watch: Watch | ModelWatch) -> Reply:
+    async def _watched(self, reply: Reply, watch: Watch | ModelWatch) -> Reply:
         scanner = watch.scanner
+        if isinstance(reply.body, bytes):
+            if scanner is not None:
+                try:
+                    reply.body = scanner.feed(reply.body, watch.visit) + finish(watch, None, extensible=True)
+                except PastLimit:
+                    raise past_limit(watch.exchange) from None
+            return reply
         if scanner is not None and scanner.hold is not Hold.NOTHING:
             reply.length = None
-        reply.body = watch.tap = tap = Tap(stream, watch, reply.length is None, self.taps)
+        reply.body = watch.tap = tap = Tap(reply.body, watch, reply.length is None, self.taps)
         if isinstance(scanner, BodyScanner) and scanner.hold is not Hold.NOTHING:
             try:
                 reply.body = await tap.read()  # All of it, so that a fault is still told in band.
