@@ -30,15 +30,13 @@ ANSWERS = {
 }
 
 
-def python(major, plan):
+def python(major, name):
     interpreter = python_environment("mcp1") / "python" if major == 1 else sys.executable
-    return output_of(interpreter, DRIVERS / "python_sdk.py", plan)
+    return [interpreter, DRIVERS / f"python_{name}.py"], os.environ
 
 
-def typescript(major, plan):
-    return output_of(
-        "node", DRIVERS / "typescript_sdk.cjs", major, plan, env=os.environ | {"NODE_PATH": node_modules()}
-    )
+def typescript(major, name):
+    return ["node", DRIVERS / f"typescript_{name}.cjs", str(major)], os.environ | {"NODE_PATH": str(node_modules())}
 
 
 @dataclass(frozen=True)
@@ -50,10 +48,19 @@ class Client:
     def __str__(self):
         return f"{self.driver.__name__}{self.major}-{'modern' if self.modern else 'legacy'}"
 
-    def run(self, *steps, transport="http", root="file:///rooted", **connection):
+    def command(self, name):
+        """The command line and environment of a driver. The first use installs the SDK, which can take minutes."""
+        return self.driver(self.major, name)
+
+    def run(self, *steps, **options):
+        return self.prepared(*steps, **options)()
+
+    def prepared(self, *steps, transport="http", root="file:///rooted", **connection):
+        """A function that runs the steps with nothing left to install, for a test that waits beside it."""
         answers = ANSWERS | {"roots/list": {"roots": [{"uri": root}]}}
         plan = {"transport": transport, "modern": self.modern, "answers": answers, "steps": steps, **connection}
-        return json.loads(self.driver(self.major, json.dumps(plan)))
+        command, env = self.command("sdk")
+        return lambda: json.loads(output_of(*command, json.dumps(plan), env=env))
 
 
 CLIENTS = [

@@ -12,7 +12,7 @@ def test_client_with_default_settings_is_held_and_then_succeeds(run_sidecar, sdk
     office = Office(collector, tmp_path)
     sidecar = run_sidecar(office.settings(sdk_server))
     with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(client.run, call("test_simple_text"), url=sidecar.url, headers=HEADERS)
+        running = pool.submit(client.prepared(call("test_simple_text"), url=sidecar.url, headers=HEADERS))
         held(sidecar, 1)
         office.approve()
         (reply,) = running.result()

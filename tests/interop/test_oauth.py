@@ -7,7 +7,6 @@ browser ended, and to {"text": the last result} it is the next tool to call.
 import json
 import os
 import subprocess
-import sys
 import threading
 import urllib.request
 from contextlib import ExitStack, contextmanager
@@ -16,10 +15,9 @@ from urllib.parse import urlencode
 import jwt
 import pytest
 
-from scripts.environments import python_environment
 from scripts.processes import free_port, serving
 from tests.harness import settings_for
-from tests.interop.clients import CLIENTS, DRIVERS, python
+from tests.interop.clients import CLIENTS, DRIVERS
 from tests.interop.outside import node_modules, require
 from tests.wire import call, response, send
 
@@ -49,13 +47,9 @@ def browse(url, form=None):
 @contextmanager
 def logged_in(client, url, redirect):
     """A function that calls a tool on one session, and gives the result's text."""
-    if client.driver is python:
-        command = [python_environment("mcp1") / "python" if client.major == 1 else sys.executable]
-        command += [DRIVERS / "python_oauth.py"]
-    else:
-        command = ["node", DRIVERS / "typescript_oauth.cjs", str(client.major)]
+    command, env = client.command("oauth")
     command += [url, redirect, "modern" if client.modern else "legacy"]
-    env = os.environ | {"NODE_PATH": node_modules(), "NO_PROXY": "127.0.0.1"}
+    env = env | {"NO_PROXY": "127.0.0.1"}
 
     def answer(line=None):
         if line is not None:

@@ -18,7 +18,7 @@ def use_the_files_server(dev, browser):
     note = dev.folder / "docs/note.txt"
     steps = call("write_file", path=str(note), content="Hello"), call("read_text_file", path=str(note))
     with ThreadPoolExecutor() as pool:
-        replies = pool.submit(Client(typescript, 1).run, *steps, root=note.parent.as_uri(), **dev.settings)
+        replies = pool.submit(Client(typescript, 1).prepared(*steps, root=note.parent.as_uri(), **dev.settings))
         inbox = dev.shown(r"held +write_file .* at http://[^/]+(\S+)")[1]
         wait_for(lambda: "write_file" in browser.get(inbox).text)
         assert not note.exists()
