@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
+from functools import partial
 from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -25,7 +26,12 @@ ROW = {"id": 12345, "name": "A row of a table", "tags": ["one", "two"], "price":
 SCHEMA = {"type": "object", "properties": {f"p{n}": {"type": "string", "description": "x" * 60} for n in range(8)}}
 LISTING = orjson.dumps(result(tools=[{"name": f"tool{n}", "inputSchema": SCHEMA} for n in range(TOOLS)]))
 RULE = {"name": "no-main", "type": "rule", "when": 'has(args.branch) && args.branch == "main"', "effect": "deny"}
-RULES = {"a rule": RULE, "`args` whole": RULE | {"when": "args == {}", "dry_run": True}}
+RULES = {
+    "a rule": RULE,
+    "`args` whole": RULE | {"when": "args == {}", "dry_run": True},
+    "a judge": {"name": "look", "type": "judge", "tools": ["load"], "authority": "May load tables."},
+}
+REFUSALS = {"denied": b"JUDGE_TOO_LARGE", "refused": b"duplicate key"}
 SSE = {"Content-Type": "text/event-stream"}
 session_ids = count()
 
@@ -55,12 +61,12 @@ class Rig:
     def memory_mb(self) -> float:
         return self.process.memory_info().rss / 1e6
 
-    async def post(self, body: bytes) -> int:
+    async def post(self, body: bytes, expected: bytes = b'"result"') -> int:
         """The size of the reply."""
         async with self.client.post(self.sidecar.url, data=body) as reply:
             chunks = reply.content.iter_any()
             first = await anext(chunks)
-            assert b'"result"' in first[:100], first[:300]
+            assert expected in first[:400], first[:300]
             return len(first) + sum([len(chunk) async for chunk in chunks])
 
     async def beside_small_calls(self, job: Callable[[], Awaitable[Any]]) -> str:
@@ -107,12 +113,16 @@ async def figures(url: str) -> AsyncIterator[tuple[str, str]]:
         for stream in streams:
             stream.close()
 
-    table = call(rows=[ROW] * (2**23 // len(orjson.dumps(ROW))))
+    table = call("load", rows=[ROW] * (2**23 // len(orjson.dumps(ROW))))
     bodies = {
         "8 MiB of arguments, one string": call(text="x" * 2**23),
         "8 MiB of arguments, rows of a table": table,
         "The same rows, under a rule": table,
         "The same rows, under a rule that reads `args` whole": table,
+        "The same rows, denied as too large for a judge": table,
+        "The same rows, refused for a repeated key at their end": orjson.Fragment(
+            orjson.dumps(table)[:-1] + b',"id":2}'
+        ),
         "8 MiB of arguments, four million numbers": call(values=[0] * 2**22),
         "8 MiB of arguments, one object with 650,000 keys": call(index={f"k,{n:06}": 0 for n in range(650_000)}),
         "A result of 256 MB": call("huge"),
@@ -121,8 +131,8 @@ async def figures(url: str) -> AsyncIterator[tuple[str, str]]:
     for title, message in bodies.items():
         async with rig(url, *(rule for ending, rule in RULES.items() if title.endswith(ending))) as one:
             await one.post(orjson.dumps(call()))
-            body = orjson.dumps(message)
-            yield title, await one.beside_small_calls(lambda one=one, body=body: one.post(body))
+            expected = next((reason for word, reason in REFUSALS.items() if word in title), b'"result"')
+            yield title, await one.beside_small_calls(partial(one.post, orjson.dumps(message), expected))
 
     async with rig(url) as one:
         hello = orjson.dumps(rpc("initialize"))

@@ -11,10 +11,10 @@ from http.client import IncompleteRead
 from scripts.environments import python_environment
 from scripts.processes import free_port, serving
 from scripts.stresses.inputs import check, requests
-from sidecar.protocol.strict import parse_message
 from tests.harness import HEADERS, Sidecar, settings_for
 from tests.interop.clients import DRIVERS
 from tests.interop.outside import node_modules
+from tests.protocol.reading import parse_message
 from tests.wire import begin, rpc, send
 
 SERVERS = {
@@ -86,7 +86,7 @@ def _compare(sdk, ran, receipted, receipts):
     judged = Counter()
     for seq, body in receipted:
         if receipts[seq]["decision"] == "allow":
-            arguments = parse_message(body, None).params.get("arguments") or {}
+            arguments = parse_message(body).params.get("arguments") or {}
             judged[plain(json.dumps([receipts[seq]["model"], arguments]))] += 1
     seen = Counter(map(plain, ran))
     assert not seen - judged, f"{sdk} ran {list(seen - judged)[:5]}; judged, and not run: {list(judged - seen)[:9]}"

@@ -15,11 +15,12 @@ from sidecar.protocol.lists import filter_list
 from sidecar.protocol.mirrors import check_mirrors, trace_parent
 from sidecar.protocol.outcome import answer_in, read_messages, task_news
 from sidecar.protocol.scan import EventScanner, Hold
-from sidecar.protocol.strict import Ambiguous, check_plain, named_tasks, parse_message
+from sidecar.protocol.strict import Ambiguous, check_plain, named_tasks
 from sidecar.receipts.checks import CannotCheck, NotIntact
 from sidecar.receipts.log_verifier import verify_export, verify_proof_file
 from sidecar.receipts.reader import read_lines
 from sidecar.receipts.verifier import verify_path
+from tests.protocol.reading import compare_with_pieces, parse_message
 from tests.receipts.chains import VECTOR, payloads, segments, signed
 from tests.receipts.logs import sample
 
@@ -48,13 +49,15 @@ def _tools_called(value):
 
 def classifier(folder):
     def prop(body, fields):
+        if body:
+            compare_with_pieces(body, 2 + len(body) % 30, (list, dict))
         with suppress(Ambiguous):
             check_plain(body, None)
             assert not isinstance(value := json.loads(body), dict) or "method" not in _forgiving(value.items())
         with suppress(Ambiguous):
             check_plain(body, b"application/x-www-form-urlencoded")
         with suppress(Ambiguous):
-            message = parse_message(body, None)
+            message = parse_message(body)
             for read in _READERS:
                 assert _tools_called(read(body)) == ([] if message.tool is None else [message.tool])
             assert message.tool is None or message.params == json.loads(body)["params"]

@@ -22,7 +22,7 @@ from sidecar.settings.model import Settings, implied_server
 
 def _json_object(_context: click.Context, _option: click.Parameter, text: str | None) -> dict[str, Any] | None:
     try:
-        value = None if text is None else parse_json(os.fsencode(text), None)
+        value = None if text is None else parse_json(os.fsencode(text))
     except Ambiguous as error:
         raise click.BadParameter(str(error)) from None
     if text is not None and not isinstance(value, dict):

@@ -56,7 +56,7 @@ def within(now: float, since: float, seconds: float) -> bool:
 def json_object(data: bytes) -> dict[str, Any] | None:
     """The object, if the bytes are strict JSON: no duplicate key, lone surrogate or NaN."""
     try:
-        value = parse_json(data, None)
+        value = parse_json(data)
     except ValueError:
         return None
     return value if type(value) is dict else None

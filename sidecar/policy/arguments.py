@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from sidecar.policy.syntax import Reads
-from sidecar.protocol.strict import fold
+from sidecar.protocol.strict import fold, has_like_keys
 
 MAX_VALUES = 100_000
 
@@ -20,21 +20,10 @@ class AmbiguousKeys(ConditionError):
     """A server that ignores case would read another argument than the condition does."""
 
 
-def check_argument_keys(arguments: Mapping[str, Any] | list[Any]) -> None:
-    """Refuse two keys of one object that fold alike, at any depth. Call it once where any rule covers a call."""
-    pending: list[Any] = [arguments]
-    checked: set[tuple[str, ...]] = set()
-    for container in pending:
-        if type(container) is not list:
-            # The rows of a table have the same keys, and are folded once.
-            if len(container) > 1 and (keys := tuple(container)) not in checked:
-                if len(set(map(fold, keys))) < len(keys):
-                    raise AmbiguousKeys("Two keys in the arguments differ only in case. Send one of them.")
-                checked.add(keys)
-            container = container.values()
-        for item in container:
-            if (type(item) is dict or type(item) is list) and item:
-                pending.append(item)
+def check_argument_keys(arguments: Mapping[str, Any], like_keys: bool | None = None) -> None:
+    """Call it once where any rule covers a call. `like_keys` is `has_like_keys`, if that is known already."""
+    if has_like_keys(arguments) if like_keys is None else like_keys:
+        raise AmbiguousKeys("Two keys in the arguments differ only in case. Send one of them.")
 
 
 class Excerpt:

@@ -78,14 +78,14 @@ def pins(policies: list[ToolPins], facts: Facts) -> Finding:
     return _passed(policies)
 
 
-def rules(policies: list[Rule], conditions: Mapping[str, Condition], inputs: Inputs) -> Finding:
+def rules(policies: list[Rule], conditions: Mapping[str, Condition], inputs: Inputs, like_keys: bool | None) -> Finding:
     """A rule that holds denies, even where another cannot be evaluated: replay can then still tell."""
     asking: list[Rule] = []
     broken = None
     for policy in policies:
         try:
             if inputs.args and policy is policies[0]:
-                check_argument_keys(inputs.args)
+                check_argument_keys(inputs.args, like_keys)
             holds = conditions[policy.name].holds(inputs)
         except ConditionError as error:
             cause = f"The rule `{policy.name}` could not be evaluated. {error}"

@@ -1,7 +1,7 @@
 """The CEL conditions of rules: compiled when the policy loads, and run on each call that the rule covers."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from functools import cache
 from typing import Any
 
@@ -79,9 +79,11 @@ class Condition:
         ]
         self.uses = frozenset(variable for _, variable, _ in self._reads)
         """The names of the fields of `Inputs` that it needs."""
+
+    def sees(self, arguments: Set[str]) -> bool:
+        """Whether it can see more of one of these than that it is there."""
         args = self._syntax.variables.get("args", Reads())
-        self.arguments = None if args.whole else frozenset(args.fields)
-        """The arguments whose values it can see, or None for all."""
+        return args.whole or any(name in arguments and reads != Reads() for name, reads in args.fields.items())
 
     def holds(self, inputs: Inputs) -> bool:
         """Raises ConditionError if there is no answer. `check_argument_keys` must have passed."""

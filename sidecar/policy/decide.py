@@ -4,7 +4,7 @@ The checks run in the order of `_plan` and then `decide`. Deny beats escalate be
 """
 
 import hashlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from functools import lru_cache
 from typing import Any, TypeVar
 
@@ -18,6 +18,7 @@ from sidecar.policy.conditions import Condition, Inputs
 from sidecar.policy.document import (
     AnyPolicy,
     Document,
+    Judge,
     ModelAllowlist,
     RateLimit,
     Restriction,
@@ -65,9 +66,6 @@ class Policy:
         self.canonical = msgspec.json.encode(self.document, order="sorted")
         self.digest = hashlib.sha256(self.canonical).hexdigest()
         self.conditions = {rule.name: Condition(rule.when) for rule in _of(Rule, document.policies)}
-        read = [found for condition in self.conditions.values() if (found := condition.arguments) is not None]
-        self.arguments_read = frozenset[str]().union(*read) if len(read) == len(self.conditions) else None
-        """The arguments whose values some rule can see, or None for all."""
         # Agents, patterns and the policies that name callers outright are indexed, so that size costs a call nothing.
         self._allowed = {p.name: ToolIndex(p.allowed_tools) for p in _of(ToolAllowlist, document.policies)}
         self._by_token: dict[tuple[str | None, str | None], list[str]] = {}
@@ -100,8 +98,19 @@ class Policy:
         if not plan.restrictions:
             return plan.so_far
         inputs = Inputs(facts.tool, facts.server, plan.so_far.agent, context.arguments, context.claims, context.history)
-        decision = _run(plan.so_far, "RULE", plan.of(Rule), lambda rules: checks.rules(rules, self.conditions, inputs))
+        decision = _run(
+            plan.so_far,
+            "RULE",
+            plan.of(Rule),
+            lambda rules: checks.rules(rules, self.conditions, inputs, context.like_keys),
+        )
         return _run(decision, "RATE_LIMIT", plan.of(RateLimit), lambda limits: checks.rate_limits(limits, context))
+
+    def needs(self, plan: Plan, arguments: Set[str]) -> bool:
+        """Whether a rule, a judge or an approver could read the value of one of these arguments."""
+        return bool(plan.of(Judge)) or any(
+            rule.effect == "escalate" or self.conditions[rule.name].sees(arguments) for rule in plan.of(Rule)
+        )
 
     def offers(self, facts: Facts) -> bool:
         """Whether some call of the tool could run."""

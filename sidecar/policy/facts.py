@@ -53,6 +53,8 @@ class Context(Struct, frozen=True):
     history: Sequence[str] | None = None
     wait_s: Callable[[RateLimit], float] | None = None
     """How long until a limit has room for this call."""
+    like_keys: bool | None = None
+    """`has_like_keys` of the arguments. Rules find it out where it is not given."""
 
 
 class Decision(Struct, frozen=True):

@@ -3,6 +3,7 @@
 import base64
 import re
 from collections.abc import Iterator, Mapping
+from functools import cache
 from typing import Any
 
 from sidecar.protocol.strict import Ambiguous, Message
@@ -56,10 +57,10 @@ def check_mirrors(fields: Mapping[bytes, bytes], message: Message) -> None:
 
 def _check_params(mirrored: list[tuple[str, str]], arguments: dict[str, Any]) -> None:
     """Which argument a header mirrors is in the tool's schema. Without it: the one of that name, or else any."""
-    named = {key.lower(): set(_values(value)) for key, value in arguments.items()}
-    every = set().union(*named.values())
+    named = {key.lower(): value for key, value in arguments.items()}
+    found = cache(lambda name: set(_values(named if name is None else named.get(name))))
     for name, text in mirrored:
-        if _comparable(text) not in (named.get(name) or every):
+        if _comparable(text) not in (found(name) or found(None)):
             raise Mismatch("An `Mcp-Param` header disagrees with the arguments.")
 
 

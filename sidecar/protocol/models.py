@@ -7,7 +7,7 @@ from msgspec import Struct
 
 from sidecar.protocol.outcome import Observation, Outcome, Tokens, as_clients_read
 from sidecar.protocol.sse import EventReader
-from sidecar.protocol.strict import Ambiguous, check_keys, check_name, fold, parse_json
+from sidecar.protocol.strict import Ambiguous, check_keys, check_name, fold
 
 GOVERNED = ("/chat/completions", "/responses", "/embeddings", "/messages")
 LISTING = "/models"
@@ -22,8 +22,7 @@ _UNFINISHED = ("queued", "in_progress")
 _BILLED_APART = ("compaction", "advisor_message")
 
 
-def parse_model(body: bytes, content_type: bytes | None) -> str:
-    value = parse_json(body, content_type)
+def model_in(value: Any) -> str:
     if type(value) is not dict:
         raise Ambiguous("The body must be an object.")
     check_keys(value, frozenset({"model", "tools"}))

@@ -1,117 +1,164 @@
-"""Checks the arguments of a large call a piece at a time, so that small calls need not wait for the whole.
+"""Parses a large body a piece at a time, so that small calls need not wait for the whole.
 
-msgspec splits the JSON without building it, and each piece gets the strict parse and is then dropped. Whatever is in
-doubt raises ValueError, and is left to one strict parse of the whole body, which decides and names the fault.
+The body is cut at commas, at any depth. Each piece is made JSON of its own: before it go the brackets and keys that
+were open at its start, with a 0 for the last value, and after it the brackets that close it.
+
+    {"a": [1, 2  , 3], "b": 4}    ->    {"a": [1, 2]}    {"a": [0, 3], "b": 4}
+
+Only the strict parser judges a piece. It refuses one that was cut or closed wrongly, so an error in finding the cuts
+can refuse a good body, and never accept a bad one.
 """
 
 import re
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator
+from collections.abc import Generator, Iterator
+from itertools import islice
 from typing import Any
 
 import msgspec
-from msgspec import Raw
+from msgspec import Struct
 
-from sidecar.protocol.strict import fold, overflows, parse_json
+from sidecar.protocol.strict import Ambiguous, fold, has_like_keys, overflows, parse_json
 
 PIECE_BYTES = 256 * 1024
-# Each level of splitting reads its part again.
-_MAX_DEPTH = 8
 
-_object = msgspec.json.Decoder(dict[str, Raw]).decode
-_array = msgspec.json.Decoder(list[Raw]).decode
-# How the first item of a list starts, or the first member of an object up to the start of its value.
-_OPENING = re.compile(rb'\s*(?:"(?:[^"\\]++|\\.)*+"\s*:\s*)?([\[{"]?)')
-
-Inspect = Callable[[Any], None]
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_TO_COMMA = re.compile(rb'(?:[^",]++|"[^"]*+")*+(?=,)')
+_CLOSING = bytes.maketrans(b"[{", b"]}")
 
 
-def without_arguments(
-    body: bytes, keeps: Callable[[str, Raw], bool], inspect: Inspect | None
-) -> Generator[None, None, bytes]:
-    """Yield between pieces. Return the message with null for each argument that it does not keep. Raises ValueError.
+class _Open(Struct):
+    """A list or an object that goes on past a cut."""
 
-    `inspect` is shown each piece. With it, two keys that fold alike in an object of many pieces are in doubt too.
-    """
-    message = yield from _members(Raw(body))
-    params = yield from _members(message.get("params", Raw()))
-    arguments = yield from _members(params.get("arguments", Raw()))
-    yield from _check(arguments.values(), 3, inspect)
-    light = {name: value if keeps(name, value) else None for name, value in arguments.items()}
-    return msgspec.json.encode({**message, "params": {**params, "arguments": light}})
+    value: Any
+    """None where it is dropped."""
+    last_key: str | None = None
+    """None in a list."""
+    keys: set[str] = set()
+    folded: set[str] = set()
 
 
-def _members(data: Raw | bytes) -> Generator[None, None, dict[str, Raw]]:
-    members = _object(data)
-    yield
-    # The decoder keeps the last of two equal keys. The one that it dropped leaves a comma unaccounted for.
-    in_keys = "".join(members).count(",")
-    commas = max(len(members) - 1, 0) + in_keys + sum(bytes(value).count(b",") for value in members.values())
-    yield
-    if (text := bytes(data)).count(b",") != commas or (in_keys and re.search(rb"\\u002[cC]", text)):
-        raise ValueError("A key may be repeated.")
-    yield
-    return members
+class Pieces:
+    """The results hold once `read` has run to its end."""
 
+    def __init__(self, arguments_at: tuple[str, ...], drops: tuple[type, ...] = (), folds: bool = False) -> None:
+        """An argument that spans a cut is checked but not kept, if its type is among `drops`."""
+        self._arguments_at, self._drops, self._folds = arguments_at, drops, folds
+        self._open: list[_Open] = []
+        self.value: Any = None
+        self.dropped: set[str] = set()
+        """The arguments that are null in `value`."""
+        self.like_keys = False
+        """`has_like_keys` of the arguments. It is found out only with `folds`."""
+        self.overflowing = b""
+        """A piece that `overflows`, if there is one."""
 
-def _check(values: Iterable[Raw], depth: int, inspect: Inspect | None) -> Iterator[None]:
-    piece: list[Raw] = []
-    size = 0
-    for value in values:
-        if len(value) > PIECE_BYTES and depth < _MAX_DEPTH and memoryview(value)[0] in b"[{":
-            yield from _check_container(memoryview(value), depth, inspect)
-            continue
-        piece.append(value)
-        if (size := size + len(value)) > PIECE_BYTES:
-            _parse(b",".join(piece), depth, inspect)
-            piece, size = [], 0
+    def read(self, body: bytes) -> Iterator[None]:
+        """Yields where others may have a turn. Raises Ambiguous."""
+        start, brackets = 0, bytearray()
+        while start < len(body):
+            end = yield from _next_cut(body, start, brackets)
+            closing = brackets[::-1].translate(_CLOSING) if end < len(body) else b""
+            piece = b"".join((self._opening(), memoryview(body)[start:end], closing))
+            try:
+                part = parse_json(piece)
+            except Ambiguous as error:
+                place = f" between bytes {start} and {end}"
+                raise Ambiguous(re.sub(r" at line \d+ column \d+", place, str(error))) from None
+            if end < len(body) and not closing:
+                raise Ambiguous("The body is not strict JSON: it goes on after its end.")
+            if not start:
+                self.value = part
+            if self._folds and not self.like_keys:
+                self.like_keys = has_like_keys([self._arguments_in(part)])
+            self._extend(part)
+            self._descend(part, len(closing))
             yield
-    _parse(b",".join(piece), depth, inspect)
+            self.overflowing = piece if overflows(piece) else self.overflowing
+            start = end
+
+    def _opening(self) -> bytes:
+        starts = (b"[" if at.last_key is None else b"{%b:" % msgspec.json.encode(at.last_key) for at in self._open)
+        return b"".join(starts) + (b"0" if self._open else b"")
+
+    def _extend(self, part: Any) -> None:
+        """Add to each open container what follows the first item, which `_opening` supplied."""
+        for depth, container in enumerate(self._open):
+            if container.last_key is None:
+                more, part = part[1:], part[0]
+                if container.value is not None:
+                    container.value += more
+            else:
+                more, part = dict(islice(part.items(), 1, None)), part[container.last_key]
+                self._add_keys(depth, more)
+                if container.value is not None:
+                    container.value |= more
+
+    def _descend(self, part: Any, open_depth: int) -> None:
+        """Follow the last items to the cut."""
+        for depth in range(open_depth):
+            if not part:
+                raise Ambiguous("The body is not strict JSON: a comma follows no value.")
+            is_new = depth == len(self._open)
+            if is_new:
+                self._open.append(_Open(part if self._keeps(part) else None))
+            if is_new and type(part) is dict:
+                self._add_keys(depth, part)
+            if len(part) > 1:
+                del self._open[depth + 1 :]
+            key = self._open[depth].last_key = next(reversed(part)) if type(part) is dict else None
+            part = part[-1 if key is None else key]
+        del self._open[open_depth:]
+
+    def _keeps(self, part: Any) -> bool:
+        """Of a container that starts within the innermost open one. An argument that is not kept becomes null."""
+        if not self._open:
+            return True
+        parent = self._open[-1]
+        is_argument = len(self._open) == len(self._arguments_at) + 1 and self._is_in_arguments(len(self._open) - 1)
+        if is_argument and parent.last_key is not None and type(part) in self._drops:
+            parent.value[parent.last_key] = None
+            self.dropped.add(parent.last_key)
+            return False
+        return parent.value is not None
+
+    def _add_keys(self, depth: int, more: dict[str, Any]) -> None:
+        container = self._open[depth]
+        expected = len(container.keys) + len(more)
+        container.keys.update(more)
+        if len(container.keys) < expected:
+            raise Ambiguous("The body is not strict JSON: an object has a duplicate key.")
+        if self._folds and self._is_in_arguments(depth):
+            container.folded.update(map(fold, more))
+            self.like_keys |= len(container.folded) < expected
+
+    def _is_in_arguments(self, depth: int) -> bool:
+        path = tuple(container.last_key for container in self._open[:depth])
+        return path[: len(self._arguments_at)] == self._arguments_at
+
+    def _arguments_in(self, part: Any) -> Any:
+        for key in self._arguments_at:
+            part = part.get(key) if type(part) is dict else None
+        return part
 
 
-def _check_container(whole: memoryview, depth: int, inspect: Inspect | None) -> Iterator[None]:
-    """Check runs of items, and split only what is left. Millions of small items are too many to split.
-
-    A run is cut at a comma before what looks like the first item. It parses only if that comma is between two items.
-    """
-    opener, items, closer, start = whole[:1], whole[1:-1], whole[-1:], 0
-    keys: set[str] | None = set() if opener[0] == ord("{") else None
-    first = _OPENING.match(items[:PIECE_BYTES])
-    key = b"" if keys is None else rb'"[^"]{0,256}+"\s*:\s*'
-    boundary = re.compile(rb",\s*" + key + re.escape(first[1] if first else b""))
-    while cut := boundary.search(items, start + PIECE_BYTES, start + 2 * PIECE_BYTES):
-        try:
-            run = _parse(b"".join((opener, items[start : cut.start()], closer)), depth, inspect)
-        except ValueError:
+def _next_cut(body: bytes, start: int, brackets: bytearray) -> Generator[None, None, int]:
+    """The first comma outside strings past PIECE_BYTES, or else the end. `brackets` become those open there."""
+    at, quote = start, b""
+    while at < len(body):
+        window = body[at : at + PIECE_BYTES].replace(b"\\\\", b"__").replace(b'\\"', b"__")
+        window = quote + (window.removesuffix(b"\\") or window)  # An escape is never cut in two.
+        cut = _TO_COMMA.match(window) if at > start else None
+        window = cut[0] if cut else window
+        at += len(window) - len(quote)
+        between_quotes = window.translate(None, _NOT_STRUCTURE).replace(b'""', b"").split(b'"')
+        for bracket in b"".join(between_quotes[::2]).replace(b"[]", b"").replace(b"{}", b""):
+            if bracket in b"[{":
+                brackets.append(bracket)
+            else:
+                del brackets[-1:]
+        if cut:
             break
-        if keys is not None:
-            _add_keys(keys, run[0], inspect)
-        start = cut.start() + 1
-        yield
-    rest = b"".join((opener, items[start:], closer))
-    if keys is None:
-        inner: Iterable[Raw] = _array(rest)
-    else:
-        members = yield from _members(rest)
-        _add_keys(keys, members, inspect)
-        inner = members.values()
-    yield
-    yield from _check(inner, depth + 1, inspect)
-
-
-def _add_keys(keys: set[str], more: Collection[str], inspect: Inspect | None) -> None:
-    before = len(keys)
-    keys.update(map(fold, more) if inspect else more)
-    if len(keys) != before + len(more):
-        raise ValueError("A key is repeated.")
-
-
-def _parse(values: bytes, depth: int, inspect: Inspect | None) -> Any:
-    """The list of the values, which are parsed as deep as they stand in the message, for the limit on nesting."""
-    parsed = parse_json(piece := b"[" * depth + values + b"]" * depth, None)
-    if overflows(piece):
-        raise ValueError("A number is too large.")
-    for _ in range(depth - 1):
-        parsed = parsed[0]
-    if inspect:
-        inspect(parsed)
-    return parsed
+        if at > start + PIECE_BYTES:
+            yield
+        quote = b"" if len(between_quotes) % 2 else b'"'
+    return at

@@ -5,7 +5,7 @@ Servers disagree about duplicate keys, keys in another case, character sets, lon
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -72,9 +72,30 @@ def fold(key: str) -> str:
     return key.partition("\0")[0].upper().casefold().replace("\u0307", "")
 
 
-def parse_json(body: bytes, content_type: bytes | None) -> Any:
+def has_like_keys(value: Mapping[str, Any] | list[Any]) -> bool:
+    """Whether two keys of one object fold alike, at any depth."""
+    pending: list[Any] = [value]
+    checked: set[tuple[str, ...]] = set()
+    for container in pending:
+        if type(container) is not list:
+            # The rows of a table have the same keys, and are folded once.
+            if len(container) > 1 and (keys := tuple(container)) not in checked:
+                if len(set(map(fold, keys))) < len(keys):
+                    return True
+                checked.add(keys)
+            container = container.values()
+        for item in container:
+            if (type(item) is dict or type(item) is list) and item:
+                pending.append(item)
+    return False
+
+
+def check_json_type(content_type: bytes | None) -> None:
     if content_type not in (b"application/json", None) and not _JSON_TYPE.fullmatch(content_type or b""):
         raise Encoded("The body has another content type or character set.")
+
+
+def parse_json(body: bytes) -> Any:
     try:
         return jiter.from_json(body, allow_inf_nan=False, catch_duplicate_keys=True, cache_mode="keys")
     except ValueError as error:
@@ -94,11 +115,11 @@ def named_tasks(message: Message) -> list[Any]:
     return [task for value in lists for task in (value if type(value) is list else [value])]
 
 
-def parse_message(body: bytes, content_type: bytes | None) -> Message:
-    value = parse_json(body, content_type)
+def message_of(value: Any, text: bytes) -> Message:
+    """`text` is the JSON in which a number that `overflows` is looked for."""
     if not isinstance(value, list):
         message = _message(value)
-        if message.tool is not None and overflows(body):
+        if message.tool is not None and overflows(text):
             raise InvalidCall("A number is too large for a double.", Message(message.method, message.id))
         return message
     if len(value) > MAX_BATCH:
@@ -131,7 +152,8 @@ def check_plain(body: bytes, content_type: bytes | None) -> None:
     if is_form(content_type) and _FORM.fullmatch(body):
         keys = (name.strip("[ ").partition("]")[0].partition("[")[0] for name, _ in parse_qsl(body.decode(), True))
     else:
-        value = parse_json(body, content_type)
+        check_json_type(content_type)
+        value = parse_json(body)
         keys = (key for item in (value if isinstance(value, list) else [value]) if type(item) is dict for key in item)
     if any(fold(key) in ("jsonrpc", "method") for key in keys):
         raise Ambiguous("This path does not carry JSON-RPC, so `jsonrpc` and `method` cannot be keys.")

@@ -1,16 +1,16 @@
 """What is known about one request."""
 
-import hashlib
+from collections.abc import Set
 from typing import Any, Literal
 
-import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
 from sidecar.identity.claims import Identity
 from sidecar.policy.facts import ANONYMOUS, Caller, Facts
+from sidecar.protocol.digests import digest_of_arguments
 from sidecar.protocol.outcome import Outcome
-from sidecar.protocol.strict import MAX_NAME_CHARS, NO_MESSAGE, Message, parse_message
+from sidecar.protocol.strict import MAX_NAME_CHARS, NO_MESSAGE, Message
 from sidecar.proxy.config import Config
 from sidecar.proxy.messages import Request, text
 
@@ -44,8 +44,10 @@ class Exchange(Struct):
     """The request may have been a tool call."""
     receipt: str | None = None
     scope: Scope = Scope("", ANONYMOUS, b"")
-    partial: bool = False
-    """The message lacks the values that no rule names, which are parsed only if something asks for them."""
+    dropped: Set[str] = frozenset()
+    """The large arguments that are null in the message, until something needs them."""
+    like_keys: bool | None = None
+    """`has_like_keys` of the arguments, if the parse found it out."""
     _arguments_digest: bytes | None = None
 
     @property
@@ -56,18 +58,8 @@ class Exchange(Struct):
     @property
     def arguments(self) -> dict[str, Any] | None:
         """None where the decision endpoint was not told them."""
-        if self.partial:
-            assert isinstance(self.request.body, bytes)
-            self.message, self.partial = parse_message(self.request.body, None), False
         found: dict[str, Any] | None = self.message.params.get("arguments")
         return {} if found is None and self.via == "proxy" else found
-
-    @property
-    def arguments_for_rules(self) -> dict[str, Any] | None:
-        if self.partial and self.config.policy.arguments_read is not None:
-            found: dict[str, Any] = self.message.params["arguments"]
-            return found
-        return self.arguments
 
     @property
     def is_standing(self) -> bool:
@@ -91,14 +83,12 @@ class Exchange(Struct):
     def arguments_digest(self) -> bytes:
         if self._arguments_digest is None:
             assert isinstance(self.request.body, bytes)
-            params = (not self.partial and self.message.params) or parse_message(self.request.body, None).params
-            encoded = msgspec.json.encode(params.get("arguments") or {}, order="sorted")
-            self._arguments_digest = hashlib.sha256(encoded).digest()
+            self._arguments_digest = digest_of_arguments(self.request.body)
         return self._arguments_digest
 
     def forget_params(self) -> None:
         """Parsed arguments can take many times the room of their bytes, so a call does not keep them while it runs."""
-        self.message, self.partial = replace(self.message, params={}), False
+        self.message = replace(self.message, params={})
 
     def forget_body(self) -> None:
         """A call that waits for long keeps little."""

@@ -15,14 +15,13 @@ from contextlib import closing, suppress
 from sidecar.identity.claims import Identity
 from sidecar.policy.facts import denial
 from sidecar.policy.reasons import Reason
-from sidecar.protocol.piecewise import PIECE_BYTES
 from sidecar.proxy.config import Config
 from sidecar.proxy.errors import Denied, Outdated, Refusal, UpstreamFault
 from sidecar.proxy.exchange import Exchange
 from sidecar.proxy.gate.escalation import Held
 from sidecar.proxy.gate.governor import Governor
 from sidecar.proxy.gate.holds import Progress
-from sidecar.proxy.intake import lightened, parse, read_body
+from sidecar.proxy.intake import parse, read_body
 from sidecar.proxy.ledger import Ledger
 from sidecar.proxy.logs import logger, spawn
 from sidecar.proxy.messages import Reply, Request, raw
@@ -164,7 +163,7 @@ class Gateway:
         limit = config.settings.max_body_bytes
         try:
             body = await read_body(request, limit if exchange.caller else min(limit, STRANGER_BYTES))
-            parse(exchange, route, await lightened(exchange, route, body) if len(body) > PIECE_BYTES else body)
+            await parse(exchange, route, body)
         except Refusal as refusal:
             exchange.unreadable, refused = True, refused or refusal
         if refused is not None:

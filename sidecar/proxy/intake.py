@@ -2,25 +2,26 @@
 
 import asyncio
 from collections import Counter
+from typing import Any
 
-from msgspec import Raw
+from msgspec.structs import replace
 
-from sidecar.policy.arguments import check_argument_keys
 from sidecar.policy.reasons import Reason
 from sidecar.protocol.mirrors import Mismatch, check_mirrors, mirrors_arguments, trace_parent
-from sidecar.protocol.models import GOVERNED, LISTING, parse_model
-from sidecar.protocol.piecewise import without_arguments
+from sidecar.protocol.models import GOVERNED, LISTING, model_in
+from sidecar.protocol.piecewise import PIECE_BYTES, Pieces
 from sidecar.protocol.strict import (
     Ambiguous,
     Encoded,
     InvalidCall,
     Message,
     check_arguments,
+    check_json_type,
     check_name,
     check_plain,
     is_form,
+    message_of,
     parse_json,
-    parse_message,
 )
 from sidecar.proxy.errors import Refusal, too_large
 from sidecar.proxy.exchange import Exchange
@@ -39,44 +40,22 @@ async def read_body(request: Request, limit: int) -> bytes:
     return request.body
 
 
-async def lightened(exchange: Exchange, route: Route | None, body: bytes) -> bytes:
-    """A large call without the values that no rule or header reads. Those are checked while other requests go on."""
-    if route is None or route.is_model or not route.is_endpoint:
-        return body
-    policy, mirrored = exchange.config.policy, mirrors_arguments(exchange.request.fields)
-
-    def keeps(name: str, value: Raw) -> bool:
-        # No header mirrors what is in a list.
-        return name in (policy.arguments_read or ()) or (mirrored and memoryview(value)[0] != ord("["))
-
-    steps = without_arguments(body, keeps, check_argument_keys if policy.conditions else None)
-    try:
-        while True:
-            next(steps)
-            await asyncio.sleep(0.001)  # A small call takes many turns of the loop, and can have them all now.
-    except StopIteration as done:
-        exchange.partial = True
-        return bytes(done.value)
-    except (ValueError, RecursionError):
-        return body
-
-
-def parse(exchange: Exchange, route: Route | None, body: bytes) -> None:
+async def parse(exchange: Exchange, route: Route | None, body: bytes) -> None:
     """Read what is asked of a server, or with no route, of the decision endpoint. Raises Refusal."""
     fields = exchange.request.fields
     content_type = fields.get(b"content-type")
     try:
         _check_headers(exchange.request, body)
         if route is None:
-            _parse_question(exchange, parse_json(body, None))
+            _parse_question(exchange, (await _json(exchange, body, None))[0])
         elif route.is_model:
-            _parse_model_call(exchange, route, body)
+            await _parse_model_call(exchange, route, body)
         elif not body:
             pass
         elif route.is_open or (not route.is_endpoint and is_form(content_type)):
             check_plain(body, content_type)
         else:
-            exchange.message = parse_message(body, content_type)
+            exchange.message = message_of(*await _json(exchange, body, content_type))
             exchange.tool = exchange.message.tool
             check_mirrors(fields, exchange.message)
         if exchange.tool is not None:
@@ -89,6 +68,34 @@ def parse(exchange: Exchange, route: Route | None, body: bytes) -> None:
             raise Refusal(Reason.INVALID_CALL, str(error)) from None
         reasons = {Encoded: Reason.UNSUPPORTED_ENCODING, Mismatch: Reason.HEADER_MISMATCH}
         raise Refusal(reasons.get(type(error), Reason.MALFORMED_REQUEST), str(error)) from None
+
+
+async def restore_arguments(exchange: Exchange) -> None:
+    """Read the body again, and keep what was dropped."""
+    assert isinstance(exchange.request.body, bytes)
+    value = await _in_turns(Pieces(()), exchange.request.body)
+    params = value["params"] if exchange.via == "proxy" else value
+    exchange.message, exchange.dropped = replace(exchange.message, params=params), frozenset()
+
+
+async def _json(exchange: Exchange, body: bytes, content_type: bytes | None) -> tuple[Any, bytes]:
+    """The value, and text that `overflows` if the body does."""
+    check_json_type(content_type)
+    if len(body) <= PIECE_BYTES:
+        return parse_json(body), body
+    # Parsed, a list or an object takes many times the room of its bytes. No header mirrors what is in a list.
+    drops = (list,) if mirrors_arguments(exchange.request.fields) else (list, dict)
+    folds = bool(exchange.config.policy.conditions)
+    pieces = Pieces(("params", "arguments") if exchange.via == "proxy" else ("arguments",), drops, folds)
+    value = await _in_turns(pieces, body)
+    exchange.dropped, exchange.like_keys = pieces.dropped, pieces.like_keys if folds else None
+    return value, pieces.overflowing
+
+
+async def _in_turns(pieces: Pieces, body: bytes) -> Any:
+    for _ in pieces.read(body):
+        await asyncio.sleep(0.001)  # A small call takes many turns of the loop, and can have them all now.
+    return pieces.value
 
 
 def _check_headers(request: Request, body: bytes) -> None:
@@ -110,13 +117,13 @@ def _is_disguised(name: bytes) -> bool:
     return b"_" in name and not name.startswith(b"mcp-param-")
 
 
-def _parse_model_call(exchange: Exchange, route: Route, body: bytes) -> None:
+async def _parse_model_call(exchange: Exchange, route: Route, body: bytes) -> None:
     request = exchange.request
     path = request.path.removeprefix(route.prefix).removeprefix("/v1")
     if request.method == "POST" and path in GOVERNED:
         if "model" in parameter_names(request.query):
             raise Ambiguous("The model is named in the body, and not in the query.")
-        exchange.tool = parse_model(body, request.fields.get(b"content-type"))
+        exchange.tool = model_in((await _json(exchange, body, request.fields.get(b"content-type")))[0])
     elif (request.method, path, body) != ("GET", LISTING, b""):
         raise Refusal(Reason.PATH_NOT_GOVERNED)
 

@@ -63,6 +63,14 @@ def test_the_judge_sees_redacted_arguments_and_the_receipt_holds_its_answer(run_
     assert sidecar.verify().returncode == 0
 
 
+def test_the_judge_sees_arguments_that_came_in_many_pieces(run_sidecar, server, model):
+    sidecar, rows = run_sidecar(judged(server, model)), [[1], {"a": 2}]
+    spaced = json.dumps(call("delete", rows=rows)).replace("[1]", "[1]" + " " * 300_000).encode()
+    assert "result" in send(sidecar.url, spaced).json
+    assert send(sidecar.url, call("delete", rows=rows * 50_000)).reason_code == "JUDGE_TOO_LARGE"
+    assert [asked.json["state"]["args"] for asked in model.seen] == [{"rows": rows}]
+
+
 def test_every_failure_of_the_judge_denies_with_its_reason(run_sidecar, server, model):
     def shares(allow, deny, escalate):
         return says(probabilities={"allow": allow, "deny": deny, "escalate": escalate}, confidence=0.55)

@@ -1,109 +1,90 @@
 import json
 import random
+from collections import Counter
 
 import pytest
 
-from sidecar.policy.arguments import check_argument_keys
 from sidecar.protocol import piecewise
-from sidecar.protocol.strict import Ambiguous, parse_message
+from sidecar.protocol.digests import digest_of_arguments
+from sidecar.protocol.strict import Ambiguous
+from tests.protocol.reading import compare_with_pieces, in_pieces
 from tests.wire import call
 
-ARGUMENTS = {"a": [{"a": "x,y", "b": [1, 2.5, {"a": None, "b": {}}]}] * 3, "b": {"a": [], "b": "\\,", "c": {"a": 1}}}
-BODY = json.dumps({"id": 1, "method": "tools/call", "params": {"name": "echo", "arguments": ARGUMENTS}}).encode()
+TEXTS = ["", "a", "A", "b", "c", "d", "params", "arguments", ",", '","', "],[", "{", "\\", '\\"', "\\\\,", "é\n"]
 EDITS = [
-    b"",
-    b'"',
-    b",",
-    b"a",
-    b"b",
-    b'"A":1,',
-    b"\xff",
-    b"\\ud800",
-    b"\\u002c",
-    b"NaN",
-    b"e999",
-    b'"a":1,',
-    b'"\\u0061":1,',
-    b"\0",
+    *b' " , : [ ] { } ],[ },{ \\ a 0 "a":1, "A":1, "\\u0061":1, \xff \\ud800 NaN e999 \0'.split(b" "),
     b" ",
 ]
 
 
-def tool_in(body):
-    try:
-        return parse_message(body, None).tool
-    except Ambiguous:
-        return "refused"
+def any_value(chance, depth):
+    kind, count = chance.randrange(4 if depth else 2), chance.randrange(5)
+    if kind == 2:
+        return [any_value(chance, depth - 1) for _ in range(count)]
+    if kind == 3:
+        return {key: any_value(chance, depth - 1) for key in chance.sample(TEXTS, count)}
+    return chance.choice(TEXTS if kind else [0, 12, -2.5, True, None])
 
 
-def lightened(body, inspect=check_argument_keys):
-    steps = piecewise.without_arguments(body, lambda name, _: name == "b", inspect)
-    try:
-        while True:
-            next(steps)
-    except StopIteration as done:
-        return done.value
-    except ValueError:
-        return None
+def test_pieces_read_what_one_parse_reads():
+    chance, seen = random.Random(9), Counter()
+    for _ in range(6000):
+        message = call(**{key: any_value(chance, 3) for key in chance.sample(TEXTS, 3)})
+        message = chance.choice([message, message, message | {"a": any_value(chance, 2)}, any_value(chance, 4)])
+        body = bytearray(json.dumps(message, separators=chance.choice([",:", (" , ", " : ")])).encode())
+        for _ in range(chance.randrange(3)):
+            at = chance.randint(0, len(body))
+            body[at : at + chance.randrange(2)] = chance.choice(EDITS)
+        drops = chance.choice([(), (list,), (list, dict)])
+        if body and (pieces := compare_with_pieces(bytes(body), chance.choice([2, 3, 7, 20, 60]), drops)):
+            seen.update(accepted=1, dropped=bool(pieces.dropped), like_keys=pieces.like_keys)
+    assert 1500 < seen["accepted"] < 4500 and min(seen.values()) > 50, seen
 
 
-def test_pieces_accept_nothing_that_the_whole_would_refuse(monkeypatch):
-    chance, accepted = random.Random(9), 0
-    for _ in range(20_000):
-        monkeypatch.setattr(piecewise, "PIECE_BYTES", chance.choice([1, 10, 60]))
-        body = bytearray(BODY)
-        for _ in range(chance.randint(1, 2)):
-            at = chance.randrange(len(body))
-            body[at : at + chance.randint(0, 1)] = chance.choice(EDITS)
-        if light := lightened(bytes(body)):
-            accepted += 1
-            assert tool_in(light) == tool_in(bytes(body)), body
-        if light and tool_in(light) != "refused":
-            whole, part = (json.loads(text)["params"]["arguments"] for text in (body, light))
-            assert part == {name: value if name == "b" else None for name, value in whole.items()}
-            check_argument_keys(list(whole.values()))
-    assert accepted > 1000
+@pytest.mark.parametrize(
+    "body",
+    [b"[   ,1]", b"[100,]", b"[100,,2]", b"[100],2", b'{   ,"a":1}', b'{"a":,1}', b'{"a",1}', b"[100,2", b"[[100,2}]"],
+)
+def test_misplaced_comma_or_bracket_is_refused_wherever_the_cut_is(body):
+    assert not any(compare_with_pieces(body, size) for size in range(2, len(body)))
 
 
-def test_limit_on_nesting_is_the_same(monkeypatch):
-    monkeypatch.setattr(piecewise, "PIECE_BYTES", 10)
-    for depth in range(190, 205):
-        body = BODY.replace(b"null", b"[" * depth + b"]" * depth)
-        assert (lightened(body) is None) == (tool_in(body) == "refused")
+def test_what_is_far_apart_is_still_compared():
+    keys = b",".join(b'"k%d":[0,0]' % number for number in range(100))
+    body = json.dumps(call(index="KEYS")).encode().replace(b'"KEYS"', b"{%b,%b}" % (keys, b'"K0":1e999'))
+    pieces = compare_with_pieces(body, 50, (dict,))
+    assert pieces.like_keys and pieces.overflowing and pieces.dropped == {"index"}
+    with pytest.raises(Ambiguous, match="duplicate key"):
+        in_pieces(body.replace(b"K0", b"k0"), 50, (dict,))
+
+
+def test_fault_is_placed_in_the_body_and_not_in_its_piece():
+    with pytest.raises(Ambiguous, match=r"expected value between bytes 110 and 210\.$"):
+        in_pieces(b"[" + b"1234567890," * 18 + b"123,oops,1]", 100)
+
+
+def test_limit_on_nesting_is_the_same():
+    accepted = [bool(compare_with_pieces(b"[0," * depth + b"0" + b"]" * depth, 10)) for depth in range(195, 205)]
+    assert accepted[0] and not accepted[-1]
 
 
 @pytest.mark.parametrize("keyed", [False, True])
-@pytest.mark.parametrize("item", [0, "a", [0, 1], {"a": 0, "b": 1}])
-def test_many_small_items_are_never_split_all_at_once(monkeypatch, item, keyed):
-    def spied(split):
-        return lambda data: sizes.append(len(found := split(data))) or found
-
-    sizes = []
-    monkeypatch.setattr(piecewise, "PIECE_BYTES", 1000)
-    for name in ("_array", "_object"):
-        monkeypatch.setattr(piecewise, name, spied(getattr(piecewise, name)))
-    values = {f"k,{number}": item for number in range(20_000)} if keyed else [item] * 20_000
-    assert lightened(json.dumps(call(values=values)).encode())
-    assert max(sizes) < 1000
+@pytest.mark.parametrize("item", [0, "a, b", [0, 1], {"a": 0, "b": '\\"],['}])
+def test_no_piece_is_much_larger_than_asked(monkeypatch, item, keyed):
+    sizes, parse = [], piecewise.parse_json
+    monkeypatch.setattr(piecewise, "parse_json", lambda piece: sizes.append(len(piece)) or parse(piece))
+    items = ["first", *[item] * 5000]
+    values = {f"k,{number}": each for number, each in enumerate(items)} if keyed else items
+    assert in_pieces(json.dumps(call(deep=[[[[values]]]])).encode(), 1000, (list,)).dropped == {"deep"}
+    assert len(sizes) > 10 and max(sizes) < 1200
 
 
-@pytest.mark.parametrize("inspect", [None, check_argument_keys])
-def test_what_is_checked_in_runs_is_judged_as_a_whole(monkeypatch, inspect):
-    chance, accepted = random.Random(4), 0
-    items = [1, 2.5, None, "a", '","', ",[", "],[", ',"k":', "\\", [], [1, [2], [3]], {"a": 1, "b": [{}, {}]}]
-    keys = [*(f"k{number}" for number in range(300)), "K1", "K2", *[",", "\\u002c", "a,b"] * 5]
-    for _ in range(5000):
-        monkeypatch.setattr(piecewise, "PIECE_BYTES", chance.choice([3, 8, 20, 50, 300]))
-        values = [json.dumps(value) for value in chance.choices(chance.sample(items, chance.randint(1, 3)), k=20)]
-        members, comma = [f'"{chance.choice(keys)}":{value}' for value in values], chance.choice([",", ", "])
-        text = bytearray(chance.choice([f"[{comma.join(values)}]", f"{{{comma.join(members)}}}"]).encode())
-        if chance.random() < 0.5:
-            at = chance.randrange(len(text))
-            text[at : at + chance.randint(0, 1)] = chance.choice([*EDITS, b"[", b"]", b"],[", b"},{"])
-        body = json.dumps(call(values=None)).encode().replace(b"null", text)
-        if light := lightened(body, inspect):
-            accepted += 1
-            assert tool_in(light) == tool_in(body), body
-            if inspect:
-                inspect(json.loads(body)["params"]["arguments"])
-    assert accepted > 1000
+def test_digest_is_of_the_arguments_alone():
+    def digest(arguments, **more):
+        return digest_of_arguments(json.dumps({"params": {"arguments": arguments, **more}}).encode())
+
+    large = [0] * piecewise.PIECE_BYTES
+    assert digest({"a": 1, "b": 2}) == digest({"b": 2, "a": 1}, inputResponses=large) != digest({"a": 1})
+    assert digest({"a": large}) == digest({"a": large}, requestState="x") != digest({"b": large})
+    assert digest({}) == digest(None) == digest_of_arguments(b'{"server": "main", "tool": "echo"}')
+    assert digest({"a": 1}) == digest_of_arguments(b'{"tool": "echo", "arguments": {"a":1}}')

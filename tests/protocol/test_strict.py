@@ -3,7 +3,8 @@ import random
 
 import pytest
 
-from sidecar.protocol.strict import Ambiguous, check_plain, parse_message
+from sidecar.protocol.strict import Ambiguous, check_plain
+from tests.protocol.reading import parse_message
 
 CALL = '{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"echo","arguments":{"a":"b"}}}'
 
@@ -44,12 +45,12 @@ CALL = '{"jsonrpc":"2.0","id":1,"method":"tools/call","params":{"name":"echo","a
 )
 def test_body_with_two_readings_is_refused(old, new):
     with pytest.raises(Ambiguous):
-        parse_message(CALL.replace(old, new).encode(), None)
+        parse_message(CALL.replace(old, new).encode())
 
 
 @pytest.mark.parametrize("value", ["1.7e308", "1e-999", "9" * 400, '"1e999"', '{"__proto__":1}'])
 def test_value_near_one_with_two_readings_passes(value):
-    assert parse_message(CALL.replace('"b"', value).encode(), None).params["arguments"] == {"a": json.loads(value)}
+    assert parse_message(CALL.replace('"b"', value).encode()).params["arguments"] == {"a": json.loads(value)}
 
 
 def test_damaged_body_is_refused_or_read_as_python_reads_it():
@@ -62,7 +63,7 @@ def test_damaged_body_is_refused_or_read_as_python_reads_it():
                 chance.choices(b'{}[]",:\\u0aA1 \0\xff', k=chance.randint(0, 2))
             )
         try:
-            message = parse_message(bytes(body), None)
+            message = parse_message(bytes(body))
         except Ambiguous:
             continue
         accepted += 1

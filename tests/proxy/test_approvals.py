@@ -132,6 +132,16 @@ def test_endpoint_never_holds_and_what_cannot_be_judged_is_denied(run_sidecar, o
     assert not server.seen
 
 
+def test_approver_sees_arguments_that_came_in_many_pieces(run_sidecar, hasty, server):
+    sidecar = run_sidecar(hasty.settings(server.url))
+    spaced = json.dumps(call("pay", to=["ann", "bob"])).replace('"ann"', '"ann"' + " " * 300_000).encode()
+    assert send(sidecar.url, call("pay", to=[["ann"]] * 50_000)).reason_code == "APPROVAL_TOO_LARGE"
+    assert send(sidecar.url, spaced).reason_code == "APPROVAL_PENDING"
+    assert hasty.alice.get(f"approvals/{hasty.pending()}")["arguments"] == '{"to":["ann","bob"]}'
+    hasty.approve()
+    assert send(sidecar.url, spaced).json == result()
+
+
 @pytest.mark.usefixtures("quick_reloads")
 def test_approval_lifts_no_denial_that_came_during_the_hold(run_sidecar, office, server):
     settings = office.settings(server.url)

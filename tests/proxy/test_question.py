@@ -3,10 +3,10 @@ import random
 
 from sidecar.policy.facts import ANONYMOUS, Caller, denial
 from sidecar.policy.reasons import Reason
-from sidecar.protocol.strict import parse_message
 from sidecar.proxy.exchange import Exchange
 from sidecar.proxy.link.question import Question
 from sidecar.proxy.messages import Request
+from tests.protocol.reading import parse_message
 
 SCALARS = ["1", "1.0", "1.00", "1e0", "1e-400", "2e-400", "null", "true", '"1"', '"\\u202e"', "9" * 30, "9" * 29 + "8"]
 CI = Caller("ci")
@@ -15,7 +15,7 @@ CI = Caller("ci")
 def question(arguments, caller=CI, fields=None):
     body = b'{"id":1,"method":"tools/call","params":{"name":"pay","arguments":%b}}' % arguments.encode()
     request = Request("POST", "/", "", [], fields or {}, body)
-    exchange = Exchange(request, None, server="main", caller=caller, tool="pay", message=parse_message(body, None))
+    exchange = Exchange(request, None, server="main", caller=caller, tool="pay", message=parse_message(body))
     return Question(exchange, denial(Reason.APPROVAL_REQUIRED))
 
 

@@ -38,9 +38,14 @@ def test_rule_denies_on_arguments_and_fails_closed(run_sidecar, server):
 def test_rules_see_the_same_of_a_large_call(run_sidecar, server):
     sidecar, padding = run_sidecar(restricted(server, "rule", NO_MAIN)), "x" * 300_000
     assert send(sidecar.url, call("push", text=padding, branch="dev")).json == result()
-    for when in ('args.text.endsWith("!")', 'args.exists(name, args[name].endsWith("!"))'):
+    question = {"server": "main", "tool": "echo"}
+    for when in ('"!" in args.lines', 'args.exists(name, "!" in args[name])', 'has(args.lines) && args.lines[9] < "."'):
         sidecar.reload(restricted(server, "rule", NO_MAIN, {"when": when, "effect": "deny"}))
-        assert [send(sidecar.url, call(text=padding + end)).reason_code for end in "!."] == ["RULE_DENIED", None]
+        for end, reason in (("!", "RULE_DENIED"), (".", None)):
+            lines = [padding[:50_000]] * 9 + [end]
+            assert send(sidecar.url, call(lines=lines)).reason_code == reason
+            asked = send(f"{sidecar.base}/mcp/tool-call", question | {"arguments": {"lines": lines}})
+            assert asked.json["reason"] == (reason or "ALLOWED")
 
 
 def test_history_is_per_caller_and_no_header_clears_it(run_sidecar, server):

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Hashable
 from msgspec.structs import replace
 
 from sidecar.policy.decide import Plan, narrow
-from sidecar.policy.document import Judge, RateLimit, Rule
+from sidecar.policy.document import Judge, RateLimit
 from sidecar.policy.facts import Context, Decision, Facts, denial
 from sidecar.policy.reasons import Reason
 from sidecar.protocol.outcome import Observation, Outcome
@@ -16,6 +16,7 @@ from sidecar.proxy.exchange import Exchange
 from sidecar.proxy.gate.escalation import Escalation
 from sidecar.proxy.gate.holds import Progress
 from sidecar.proxy.gate.usage import Session, Usage
+from sidecar.proxy.intake import restore_arguments
 from sidecar.proxy.ledger import Call, Ledger
 from sidecar.proxy.lru import FairLru
 from sidecar.proxy.relay.relay import Relay
@@ -51,6 +52,9 @@ class Governor:
         progress.deadline = progress.deadline or time.monotonic() + DEADLINE_S
         facts = await self._facts(exchange)
         plan = exchange.config.policy.plan(facts)
+        if exchange.dropped and exchange.config.policy.needs(plan, exchange.dropped):
+            await restore_arguments(exchange)
+            return await self.govern(exchange, progress)
         judges = plan.of(Judge) if plan.restrictions else []
         if progress.ticket is not None:
             progress.keep_places(progress.counted)
@@ -137,10 +141,11 @@ class Governor:
         if not plan.restrictions:
             return plan.so_far, session
         context = Context(
-            exchange.arguments_for_rules if plan.of(Rule) else None,
+            exchange.arguments,
             exchange.identity.claims if exchange.identity else {},
             None if session.tools is None else tuple(session.tools),
             lambda limit: 0 if limit.name in progress.counted else usage.wait_s(limit, facts, agent, now),
+            exchange.like_keys,
         )
         decision = policy.decide(facts, context)
         if decision.decision == "allow":  # An escalated call is counted when it runs, however often it is sent.
@@ -156,8 +161,7 @@ class Governor:
 
 
 def _identity(exchange: Exchange) -> Hashable:
-    arguments = exchange.arguments_digest() if exchange.arguments else None
-    return exchange.caller, exchange.claimed_agent, exchange.server, exchange.tool, arguments
+    return exchange.caller, exchange.claimed_agent, exchange.server, exchange.tool, exchange.arguments_digest()
 
 
 async def _by(deadline: float, storing: Awaitable[tuple[Decision, Call | None]]) -> tuple[Decision, Call | None]:

@@ -29,8 +29,10 @@ class Question:
         assert caller and exchange.server and exchange.tool and isinstance(body, bytes)
         if exchange.arguments is None:
             raise Refusal(Reason.APPROVAL_NO_ARGUMENTS)
-        exact = jiter.from_json(body, float_mode="lossless-float")
         self._parsed = _parts(exchange.message.params)
+        for part in self._parsed:  # What is too large is not worth a second parse.
+            _bounded(msgspec.json.encode(part).decode())
+        exact = jiter.from_json(body, float_mode="lossless-float")
         self._exact = _parts(exact["params"] if exchange.via == "proxy" else exact)
         arguments, continuation = (_bounded(_SORTED.encode(part).decode()).encode() for part in self._exact)
         # Anonymous callers differ only in what they show the server.
