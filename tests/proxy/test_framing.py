@@ -39,5 +39,18 @@ def test_arguments_are_mirrored_as_the_latest_list_says():
     message = rpc("tools/call", name=" t", arguments={"a": True, "in": {"b": 42}, "c": None, "d": "v"})
     named = {b"mcp-method": b"tools/call", b"mcp-name": b"=?base64?IHQ=?="}
     assert mirrors.fields(message) == named | {b"mcp-param-a": b"true", b"mcp-param-b": b"42"}
+    message["params"]["arguments"]["rows"] = [[0]] * 100_000
+    [large] = items_in(json.dumps(message).encode())
+    assert mirrors.fields(large) == mirrors.fields(message)
     mirrors.learn([{"name": " t"}])
     assert mirrors.fields(message) == named
+
+
+def test_bulk_of_a_large_result_is_checked_and_not_built():
+    rows = [[0]] * 100_000
+    data = json.dumps({"id": 7, "result": {"content": ["\ud800"], "structuredContent": rows, "tools": rows}}).encode()
+    [item] = items_in(data.replace(b"\\ud800", b""))
+    assert (item["id"], item["result"]["tools"]) == (7, rows)
+    assert json.loads(bytes(item["result"]["structuredContent"])) == rows
+    assert items_in(data)[0]["id"] == 7
+    assert items_in(data.replace(b"[0]", b"[0", 1)) == []

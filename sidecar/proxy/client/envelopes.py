@@ -9,15 +9,21 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import reduce
 from typing import Any
 
 import jiter
+import msgspec
+from msgspec import Raw
 
 from sidecar.protocol.mirrors import VERSION_KEY
+from sidecar.protocol.piecewise import PIECE_BYTES
 from sidecar.proxy.messages import Fields
 
 Item = dict[str, Any]
 
+_members = msgspec.json.Decoder(dict[str, Raw]).decode
+_BULK = {"params": {"arguments": Raw}, "result": {"content": Raw, "structuredContent": Raw}}
 _NAME_FIELDS = {
     "tools/call": "name",
     "prompts/get": "name",
@@ -36,8 +42,8 @@ _MAX_PARAMS = 64
 def items_in(data: bytes) -> list[Item]:
     """The message, or those of a batch. Empty if this is not JSON-RPC."""
     try:
-        value = jiter.from_json(data, cache_mode="keys")
-    except ValueError:
+        value = _shallow(data)
+    except (ValueError, RecursionError):
         try:  # Servers do send lone surrogates and deep nesting, and clients take them.
             value = json.loads(data.decode(errors="replace"))
         except (ValueError, RecursionError):
@@ -45,6 +51,14 @@ def items_in(data: bytes) -> list[Item]:
     items = value if type(value) is list else [value]
     is_rpc = all(type(item) is dict and item.keys() & {"method", "result", "error"} for item in items)
     return items if is_rpc else []
+
+
+def _shallow(data: bytes | Raw, bulk: dict[str, Any] = _BULK) -> Any:
+    """The bulk of a large call or result stays Raw, since to build it would hold up every other message."""
+    if len(data) <= PIECE_BYTES or not bulk or memoryview(data)[0] != ord("{"):
+        return jiter.from_json(bytes(data), cache_mode="keys")
+    members = _members(data).items()
+    return {key: value if bulk.get(key) is Raw else _shallow(value, bulk.get(key, {})) for key, value in members}
 
 
 def ids_awaited(data: bytes, items: list[Item]) -> list[Any]:
@@ -104,9 +118,17 @@ class Mirrors:
         if method in _NAME_FIELDS and type(name := dig(item, "params", _NAME_FIELDS[method])) is str:
             fields[b"mcp-name"] = _encode(name)
             for header, path in self._params.get(name, ()) if method == "tools/call" else ():
-                if isinstance(value := dig(item, "params", "arguments", *path), str | int | float):
+                if isinstance(value := _argument(dig(item, "params", "arguments"), path), str | int | float):
                     fields[header] = _encode(value if isinstance(value, str) else json.dumps(value))
         return fields
+
+
+def _argument(arguments: Any, path: tuple[str, ...]) -> Any:
+    if type(arguments) is not Raw:
+        return dig(arguments, *path)
+    with suppress(ValueError, KeyError):
+        return jiter.from_json(bytes(reduce(lambda value, key: _members(value)[key], path, arguments)))
+    return None
 
 
 def _annotated(schema: Any) -> Iterator[tuple[bytes, tuple[str, ...]]]:
