@@ -24,6 +24,7 @@ PIECE_BYTES = 256 * 1024
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _TO_COMMA = re.compile(rb'(?:[^",]++|"[^"]*+")*+(?=,)')
 _CLOSING = bytes.maketrans(b"[{", b"]}")
+_STAND_IN = "a key too long to repeat in each piece, 7c1e59f04b2d"
 
 
 class _Open(Struct):
@@ -77,7 +78,8 @@ class Pieces:
             start = end
 
     def _opening(self) -> bytes:
-        starts = (b"[" if at.last_key is None else b"{%b:" % msgspec.json.encode(at.last_key) for at in self._open)
+        keys = (_STAND_IN if len(at.last_key or "") > len(_STAND_IN) else at.last_key for at in self._open)
+        starts = (b"[" if key is None else b"{%b:" % msgspec.json.encode(key) for key in keys)
         return b"".join(starts) + (b"0" if self._open else b"")
 
     def _extend(self, part: Any) -> None:
@@ -88,7 +90,7 @@ class Pieces:
                 if container.value is not None:
                     container.value += more
             else:
-                more, part = dict(islice(part.items(), 1, None)), part[container.last_key]
+                more, part = dict(islice(part.items(), 1, None)), next(iter(part.values()))
                 self._add_keys(depth, more)
                 if container.value is not None:
                     container.value |= more
@@ -103,9 +105,10 @@ class Pieces:
                 self._open.append(_Open(part if self._keeps(part) else None))
             if is_new and type(part) is dict:
                 self._add_keys(depth, part)
-            if len(part) > 1:
+            key = next(reversed(part)) if type(part) is dict else None
+            if is_new or len(part) > 1:
+                self._open[depth].last_key = key
                 del self._open[depth + 1 :]
-            key = self._open[depth].last_key = next(reversed(part)) if type(part) is dict else None
             part = part[-1 if key is None else key]
         del self._open[open_depth:]
 

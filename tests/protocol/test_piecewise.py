@@ -11,6 +11,7 @@ from tests.protocol.reading import compare_with_pieces, in_pieces
 from tests.wire import call
 
 TEXTS = ["", "a", "A", "b", "c", "d", "params", "arguments", ",", '","', "],[", "{", "\\", '\\"', "\\\\,", "é\n"]
+TEXTS += ["k" * 60, "K" * 60]
 EDITS = [
     *b' " , : [ ] { } ],[ },{ \\ a 0 "a":1, "A":1, "\\u0061":1, \xff \\ud800 NaN e999 \0'.split(b" "),
     b" ",
@@ -75,8 +76,8 @@ def test_no_piece_is_much_larger_than_asked(monkeypatch, item, keyed):
     monkeypatch.setattr(piecewise, "parse_json", lambda piece: sizes.append(len(piece)) or parse(piece))
     items = ["first", *[item] * 5000]
     values = {f"k,{number}": each for number, each in enumerate(items)} if keyed else items
-    assert in_pieces(json.dumps(call(deep=[[[[values]]]])).encode(), 1000, (list,)).dropped == {"deep"}
-    assert len(sizes) > 10 and max(sizes) < 1200
+    assert in_pieces(json.dumps(call(deep=[[{"long" * 1000: [values]}]])).encode(), 1000, (list,)).dropped == {"deep"}
+    assert len(sizes) > 10 and max(sizes[1:]) < 1250
 
 
 def test_digest_is_of_the_arguments_alone():
