@@ -36,5 +36,10 @@ def test_digest_and_view_keep_every_value_and_ignore_key_order():
     assert len(dict(seen)) == len({digest for _, digest in seen}) == len(seen) > 500
 
 
+def test_limit_is_on_numbers_as_they_were_written():
+    text = '{"a":[' + "1e15," * 52_000 + "0]}"
+    assert question(text).shown().arguments == text
+
+
 def test_anonymous_callers_differ_by_the_credential_that_they_pass_on():
     assert len({question("{}", ANONYMOUS, {b"authorization": each}).call.digest for each in (b"a", b"b")}) == 2

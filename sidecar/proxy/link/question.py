@@ -15,6 +15,7 @@ from sidecar.proxy.exchange import Exchange
 from sidecar.receipts.approvals import MAX_SHOWN_CHARS, MAX_WHY_CHARS, Escalated, Requester, Shown
 
 _CONTINUATION = ("requestState", "inputResponses")
+_FLOAT_GROWTH = 5  # Parsed and written again, 1e15 has 18 characters.
 # Two decimals that are one float here can be two amounts to a server, so each is kept as it was written.
 _SORTED, _AS_GIVEN = (
     msgspec.json.Encoder(enc_hook=lambda number: msgspec.Raw(bytes(number)), order=order) for order in ("sorted", None)
@@ -31,7 +32,7 @@ class Question:
             raise Refusal(Reason.APPROVAL_NO_ARGUMENTS)
         self._parsed = _parts(exchange.message.params)
         for part in self._parsed:  # What is too large is not worth a second parse.
-            _bounded(msgspec.json.encode(part).decode())
+            _bounded(msgspec.json.encode(part).decode(), _FLOAT_GROWTH)
         exact = jiter.from_json(body, float_mode="lossless-float")
         self._exact = _parts(exact["params"] if exchange.via == "proxy" else exact)
         arguments, continuation = (_bounded(_SORTED.encode(part).decode()).encode() for part in self._exact)
@@ -67,7 +68,7 @@ def _with_exact_numbers(redacted: Any, exact: Any) -> Any:
     return exact if type(redacted) is float else redacted
 
 
-def _bounded(text: str) -> str:
-    if len(text) > MAX_SHOWN_CHARS:
+def _bounded(text: str, slack: int = 1) -> str:
+    if len(text) > MAX_SHOWN_CHARS * slack:
         raise Refusal(Reason.APPROVAL_TOO_LARGE, f"The arguments are past the limit of {MAX_SHOWN_CHARS} characters.")
     return text
