@@ -82,8 +82,9 @@ def _comparable(text: str) -> str:
 
 
 def _values(value: Any) -> Iterator[str]:
-    if type(value) is dict:
-        for item in value.values():
-            yield from _values(item)
-    elif isinstance(value, str | int | float):
-        yield str(value).lower() if type(value) is bool else _comparable(str(value))
+    pending = [value]
+    for item in pending:
+        if type(item) is dict:
+            pending += item.values()
+        elif isinstance(item, str | int | float):
+            yield str(item).lower() if type(item) is bool else _comparable(str(item))
