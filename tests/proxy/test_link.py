@@ -224,7 +224,6 @@ def test_spool_is_trimmed_only_behind_acknowledgements_and_still_verifies(run_si
     assert fleet.admin.verify_export(tmp_path / "export", "--require-closed").returncode == 0
 
 
-@pytest.mark.usefixtures("quick_reloads")
 def test_policies_of_this_run_and_the_last_reach_the_log_before_their_receipts(run_sidecar, fleet):
     fleet.collector.kill()
     sidecar = run_sidecar(fleet.settings())
@@ -238,6 +237,7 @@ def test_policies_of_this_run_and_the_last_reach_the_log_before_their_receipts(r
     assert not any(entry.get("missing_policies") for entry in fleet.admin.entries("policy"))
 
 
+@pytest.mark.usefixtures("quick_reloads")
 def test_damaged_policy_keeps_no_receipt_from_the_log(run_sidecar, fleet):
     fleet.collector.kill()
     sidecar = run_sidecar(fleet.settings())
