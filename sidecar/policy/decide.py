@@ -108,9 +108,9 @@ class Policy:
 
     def needs(self, plan: Plan, arguments: Set[str]) -> bool:
         """Whether a rule, a judge or an approver could read the value of one of these arguments."""
-        return bool(plan.of(Judge)) or any(
-            rule.effect == "escalate" or self.conditions[rule.name].sees(arguments) for rule in plan.of(Rule)
-        )
+        if plan.so_far.decision == "escalate" or plan.of(Judge):
+            return True
+        return any(rule.effect == "escalate" or self.conditions[rule.name].sees(arguments) for rule in plan.of(Rule))
 
     def offers(self, facts: Facts) -> bool:
         """Whether some call of the tool could run."""

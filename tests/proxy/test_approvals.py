@@ -132,8 +132,11 @@ def test_endpoint_never_holds_and_what_cannot_be_judged_is_denied(run_sidecar, o
     assert not server.seen
 
 
-def test_approver_sees_arguments_that_came_in_many_pieces(run_sidecar, hasty, server):
-    sidecar = run_sidecar(hasty.settings(server.url))
+@pytest.mark.parametrize(
+    "policy", [ASK, {"name": "m", "type": "tool_scopes", "tools": {"pay": []}, "escalate": ["pay"]}]
+)
+def test_approver_sees_arguments_that_came_in_many_pieces(run_sidecar, hasty, server, policy):
+    sidecar = run_sidecar(hasty.settings(server.url, policy))
     spaced = json.dumps(call("pay", to=["ann", "bob"])).replace('"ann"', '"ann"' + " " * 300_000).encode()
     assert send(sidecar.url, call("pay", to=[["ann"]] * 50_000)).reason_code == "APPROVAL_TOO_LARGE"
     assert send(sidecar.url, spaced).reason_code == "APPROVAL_PENDING"

@@ -28,6 +28,7 @@ class Question:
     def __init__(self, exchange: Exchange, decision: Decision) -> None:
         caller, body = exchange.caller, exchange.request.body
         assert caller and exchange.server and exchange.tool and isinstance(body, bytes)
+        assert not exchange.dropped, "An approver must see every argument."
         if exchange.arguments is None:
             raise Refusal(Reason.APPROVAL_NO_ARGUMENTS)
         self._parsed = _parts(exchange.message.params)
