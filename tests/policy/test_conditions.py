@@ -13,8 +13,11 @@ SECRET = "hunter2"
 
 
 def holds(source, args):
+    """As in a large call, an argument that the condition is said not to see is null."""
     check_argument_keys(args)
-    return Condition(source).holds(Inputs("send", "mail", None, args, {"groups": ["ops"], "Tier": 1}, ("query",)))
+    condition = Condition(source)
+    args = {name: value if condition.sees({name}) else None for name, value in args.items()}
+    return condition.holds(Inputs("send", "mail", None, args, {"groups": ["ops"], "Tier": 1}, ("query",)))
 
 
 @pytest.mark.parametrize(
