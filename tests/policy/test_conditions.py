@@ -13,11 +13,25 @@ SECRET = "hunter2"
 
 
 def holds(source, args):
-    """As in a large call, an argument that the condition is said not to see is null."""
+    """Also checks that the answer or the error stays, if what the condition does not see is null as in a large call."""
+
+    def answer(args):
+        return condition.holds(Inputs("send", "mail", None, args, {"groups": ["ops"], "Tier": 1}, ("query",)))
+
     check_argument_keys(args)
     condition = Condition(source)
-    args = {name: value if condition.sees({name}) else None for name, value in args.items()}
-    return condition.holds(Inputs("send", "mail", None, args, {"groups": ["ops"], "Tier": 1}, ("query",)))
+    seen = {name: value if condition.sees({name}) else None for name, value in args.items()}
+    try:
+        whole = answer(args)
+    except ConditionError as error:
+        with pytest.raises(type(error)):
+            answer(seen)
+        raise
+    try:
+        assert answer(seen) is whole
+    except ConditionError as error:
+        pytest.fail(f"Only the large call fails: {error}")
+    return whole
 
 
 @pytest.mark.parametrize(

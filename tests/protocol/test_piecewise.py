@@ -69,15 +69,25 @@ def test_limit_on_nesting_is_the_same():
     assert accepted[0] and not accepted[-1]
 
 
-@pytest.mark.parametrize("keyed", [False, True])
-@pytest.mark.parametrize("item", [0, "a, b", [0, 1], {"a": 0, "b": '\\"],['}])
-def test_no_piece_is_much_larger_than_asked(monkeypatch, item, keyed):
+@pytest.fixture
+def sizes(monkeypatch):
     sizes, parse = [], piecewise.parse_json
     monkeypatch.setattr(piecewise, "parse_json", lambda piece: sizes.append(len(piece)) or parse(piece))
+    return sizes
+
+
+@pytest.mark.parametrize("keyed", [False, True])
+@pytest.mark.parametrize("item", [0, "a, b", [0, 1], {"a": 0, "b": '\\"],['}])
+def test_no_piece_is_much_larger_than_asked(sizes, item, keyed):
     items = ["first", *[item] * 5000]
     values = {f"k,{number}": each for number, each in enumerate(items)} if keyed else items
-    assert in_pieces(json.dumps(call(deep=[[{"long" * 1000: [values]}]])).encode(), 1000, (list,)).dropped == {"deep"}
-    assert len(sizes) > 10 and max(sizes[1:]) < 1250
+    assert in_pieces(json.dumps(call(deep=[[[[values]]]])).encode(), 1000, (list,)).dropped == {"deep"}
+    assert len(sizes) > 10 and max(sizes) < 1200
+
+
+def test_long_key_is_not_repeated_in_later_pieces(sizes):
+    in_pieces(json.dumps(call(deep={"long" * 1000: [0] * 5000})).encode(), 1000)
+    assert len(sizes) > 10 and max(sizes[1:]) < 1200
 
 
 def test_digest_is_of_the_arguments_alone():
