@@ -24,6 +24,7 @@ PIECE_BYTES = 256 * 1024
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _TO_COMMA = re.compile(rb'(?:[^",]++|"[^"]*+")*+(?=,)')
 _CLOSING = bytes.maketrans(b"[{", b"]}")
+# An object that has this very key beside a longer one may be refused for a duplicate.
 _STAND_IN = "a key too long to repeat in each piece, 7c1e59f04b2d"
 
 
